@@ -1,0 +1,3 @@
+from vigor_cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,74 @@
+"""Picks the subcommand, imports that one alone, and turns a failure into one message."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+COMMANDS = {
+    "init": "write a working example to start from",
+    "train": "train a model; run it again to resume",
+    "doctor": "check a set-up before a long run",
+    "eval": "score a model on a config's evaluation sets",
+    "report": "write an HTML report of one run or several",
+    "simulate": "predict what each set-up would cost, without a model",
+    "compare": "train variants of a config over several seeds",
+    "verify": "grade a file of completions",
+    "serve": "start one service: allocator, verifier or engine",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    chosen = _top_parser().parse_args(argv)
+    # Imported late, so that `vigor --help` does not wait for pydantic.
+    from vigor_proto.errors import VigorError
+
+    try:
+        command = import_module(f"vigor_cli.commands.{chosen.command}")
+        parser = argparse.ArgumentParser(
+            prog=f"vigor {chosen.command}", description=COMMANDS[chosen.command], allow_abbrev=False
+        )
+        command.configure(parser)
+        # A command that declares the default `overrides` takes `--section.key VALUE` pairs.
+        args, unknown = parser.parse_known_args(chosen.arguments)
+        if hasattr(args, "overrides"):
+            args.overrides = unknown
+        elif unknown:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return command.run(args) or 0
+    except VigorError as error:
+        return _fail(str(error))
+    except ModuleNotFoundError as error:
+        return _fail(
+            f"`vigor {chosen.command}` needs the package {error.name!r}; "
+            "install vigor-rl with the extra for that service, or with [all]"
+        )
+    except KeyboardInterrupt:
+        return 130
+
+
+def _fail(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"vigor {version('vigor-rl')}")
+        parser.exit()
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vigor",
+        usage="vigor COMMAND [ARGUMENTS]",
+        description="Spends RL rollouts where they teach the most.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{does}" for name, does in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser

@@ -1,0 +1,1 @@
+"""Pure decisions: strategies, selectors, filters and advantages."""

@@ -1,0 +1,1 @@
+"""Adapters for other RL stacks. Each is imported only on request."""

@@ -1,0 +1,37 @@
+"""The wire types of the allocator and the verifier."""
+
+from vigor_proto.base import Method
+from vigor_proto.batches import Batch, BatchProgress, Message, Prior, Prompt, Sampling
+from vigor_proto.errors import VigorError
+from vigor_proto.plan import PlanPrompt, PlanReply, PlanRequest
+from vigor_proto.policy import Canary, Engine, Policy, PolicyUpdate
+from vigor_proto.stream import Group, Rollout, Summary
+from vigor_proto.tasks import CodeTask, CustomTask, ExternalTask, MathTask
+from vigor_proto.verify import Verdict, VerifyItem
+
+__all__ = [
+    "Batch",
+    "BatchProgress",
+    "Canary",
+    "CodeTask",
+    "CustomTask",
+    "Engine",
+    "ExternalTask",
+    "Group",
+    "MathTask",
+    "Message",
+    "Method",
+    "PlanPrompt",
+    "PlanReply",
+    "PlanRequest",
+    "Policy",
+    "PolicyUpdate",
+    "Prior",
+    "Prompt",
+    "Rollout",
+    "Sampling",
+    "Summary",
+    "Verdict",
+    "VerifyItem",
+    "VigorError",
+]

@@ -1,0 +1,80 @@
+"""The lines of `GET /v1/batches/{id}/groups`, and the answers to its reward requests."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from vigor_proto.base import Count, Name, Reply, Strict
+from vigor_proto.limits import MAX_ROLLOUTS_PER_BATCH
+
+Outcome = Literal["kept", "dropped", "skipped", "error"]
+
+
+class Rollout(Reply):
+    index: int
+    round: int
+    """Counted from 1."""
+    token_ids: list[int]
+    logprobs: list[float]
+    """One for each token, from the engine, at the sampling temperature."""
+    loss_mask: list[int] | None = None
+    """Null means every token."""
+    text: str
+    finish_reason: Literal["stop", "length"]
+    reward: float
+    passed: int | None = None
+    total: int | None = None
+    advantage: float
+    train: bool = True
+    """False where a filter or an audit keeps it out of the loss."""
+    audit: bool = False
+    """Generated only to audit a pruned prompt: outside training, history and the budget."""
+    policy_version: int
+    newest_policy_version: int
+
+
+class Group(Reply):
+    type: Literal["group"] = "group"
+    seq: int
+    prompt_id: str
+    prompt_token_ids: list[int]
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    outcome: Outcome
+    error: str | None = None
+    rollouts: list[Rollout]
+
+
+class Summary(Reply):
+    type: Literal["summary"] = "summary"
+    status: Literal["completed", "cancelled", "failed"]
+    groups: int
+    rollouts: int
+    """In the groups, apart from audit rollouts."""
+    discarded_rollouts: int = 0
+    """Started by look-ahead, and not needed."""
+    audit_rollouts: int = 0
+    error: str | None = None
+
+
+class RewardRequest(Reply):
+    """Asks the caller to score one rollout of an `external` task. Repeated after a reconnect."""
+
+    type: Literal["reward_request"] = "reward_request"
+    prompt_id: str
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+
+
+class ExternalReward(Strict):
+    prompt_id: Name
+    index: Count
+    reward: float | None
+    """Null says that the prompt cannot be scored, which gives it the outcome `error`."""
+
+
+class ExternalRewards(Strict):
+    rewards: list[ExternalReward] = Field(max_length=MAX_ROLLOUTS_PER_BATCH)
+    attempt: str | None = None
+    """The attempt that asked. Answers to another attempt's requests are refused."""

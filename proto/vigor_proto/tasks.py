@@ -1,0 +1,85 @@
+"""Tasks: what a completion is judged against.
+
+A task of the wrong shape fails validation. One that is well formed and still unusable, such as an
+empty answer, is the verifier's to call `invalid_task`, so that it costs one prompt and not a batch.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from vigor_proto.base import Name, Strict
+from vigor_proto.limits import MAX_TEST_CASES
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class MathTask(Strict):
+    type: Literal["math"] = "math"
+    answer: str = Field(coerce_numbers_to_str=True)
+    """The gold answer, as LaTeX or plain text."""
+    format: Literal["any", "stated", "boxed", "hash", "answer_line", "answer_tags"] = "any"
+    """How the answer must be given. `stated` takes any marker; `any` also takes the last number."""
+
+
+class StdioCase(Strict):
+    input: str
+    output: str
+
+
+class StdioTests(Strict):
+    style: Literal["stdio"] = "stdio"
+    cases: list[StdioCase] = Field(max_length=MAX_TEST_CASES)
+
+
+class CallCase(Strict):
+    args: list[Any]
+    expected: Any
+
+
+class CallTests(Strict):
+    style: Literal["call"] = "call"
+    function: str
+    cases: list[CallCase] = Field(max_length=MAX_TEST_CASES)
+
+
+class AssertTests(Strict):
+    style: Literal["assert"] = "assert"
+    setup: str = ""
+    cases: list[str] = Field(max_length=MAX_TEST_CASES)
+
+
+class StoredTests(Strict):
+    """A test set sent once to `PUT /v1/test-sets/{sha256}`, named by the hash of that body."""
+
+    style: Literal["stored"] = "stored"
+    sha256: Sha256
+
+
+InlineTests = Annotated[StdioTests | CallTests | AssertTests, Field(discriminator="style")]
+
+
+class CodeTask(Strict):
+    type: Literal["code"] = "code"
+    tests: StdioTests | CallTests | AssertTests | StoredTests = Field(discriminator="style")
+    scoring: Literal["all_pass", "pass_rate"] = "all_pass"
+    time_limit_s: float = Field(6, gt=0, le=120)
+    """For each test."""
+    memory_limit_mb: int = Field(1024, ge=16, le=16_384)
+
+
+class CustomTask(Strict):
+    type: Literal["custom"] = "custom"
+    name: Name
+    """A reward function that the verifier's operator installed."""
+    data: Any = Field(default_factory=dict)
+
+
+class ExternalTask(Strict):
+    """The caller scores it, by answering the stream's `reward_request` lines."""
+
+    type: Literal["external"] = "external"
+
+
+VerifiedTask = Annotated[MathTask | CodeTask | CustomTask, Field(discriminator="type")]
+Task = Annotated[MathTask | CodeTask | CustomTask | ExternalTask, Field(discriminator="type")]

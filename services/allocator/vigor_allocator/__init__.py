@@ -1,0 +1,1 @@
+"""The allocator service. Its public surface is its REST API and flags."""

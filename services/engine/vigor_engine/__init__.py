@@ -1,0 +1,1 @@
+"""The built-in engine: transformers behind the routes of vLLM."""

@@ -1,0 +1,1 @@
+"""The trainer. Its public surface is the config file and the run folder."""

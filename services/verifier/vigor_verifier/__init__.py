@@ -1,0 +1,1 @@
+"""The verifier service. Its public surface is its REST API and flags."""
