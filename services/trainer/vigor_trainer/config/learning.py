@@ -1,0 +1,132 @@
+"""The sections that say what is trained and how: [model], [loss], [optimizer] and [trainer]."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from vigor_proto.base import Strict
+
+Weighting = Literal["prompt", "rollout", "token"]
+
+_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "weighting": "rollout"},
+    "cispo": {"weighting": "token"},
+}
+
+
+class ModelConfig(Strict):
+    name: str = Field(min_length=1)
+    """A causal language model of transformers: a Hugging Face name, or a folder."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+
+class LossConfig(Strict):
+    name: Literal["clipped", "gspo", "cispo"] = "clipped"
+    """The token loss. `clipped` is GRPO's."""
+    weighting: Weighting = "prompt"
+    """What counts equally in the loss. The default is `rollout` for GSPO and `token` for CISPO."""
+    fixed_length: int | None = Field(None, ge=1)
+    """Divide each rollout's loss by this in place of its own length, as Dr. GRPO does."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The ratio is clipped below at 1 minus this. The default is 0.0003 for GSPO."""
+    clip_high: float = Field(0.2, ge=0)
+    """The ratio is clipped above at 1 plus this: 0.28 is clip-higher. 0.0004 for GSPO."""
+    dual_clip: float = Field(3.0, gt=1)
+    """`clipped` only: the largest ratio that counts where the advantage is negative."""
+    cispo_cap: float = Field(5.0, gt=0)
+    """`cispo` only: the largest ratio that counts."""
+    kl: float = Field(0.0, ge=0)
+    """The weight of the KL penalty towards the starting model. At 0 no such model is kept."""
+    correction: Literal["none", "truncated", "decoupled"] = "none"
+    """Weighs each token by the trainer's probability over the engine's. `truncated` caps that
+    weight, and `decoupled` drops tokens past a bound. The default is `truncated` where
+    `trainer.max_staleness` is above 0."""
+    truncated_cap: float = Field(2.0, ge=1)
+    """The largest weight of the `truncated` correction."""
+    decoupled_bound: float = Field(5.0, ge=1)
+    """The `decoupled` correction drops tokens whose weight is above this."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_named_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return _LOSS_DEFAULTS.get(str(given.get("name")), {}) | given
+        return given
+
+    @model_validator(mode="after")
+    def _has_a_length_to_fix(self) -> Self:
+        if self.fixed_length and self.weighting == "token":
+            raise ValueError("fixed_length needs the weighting `prompt` or `rollout`")
+        return self
+
+
+class OptimizerConfig(Strict):
+    """AdamW."""
+
+    lr: float = Field(1e-6, ge=0)
+    """The learning rate after warm-up."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
+        0.9,
+        0.999,
+    )
+    """How slowly the means of the gradient and of its square move."""
+    eps: float = Field(1e-8, gt=0)
+    """Added to the denominator."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Applies to matrices, not to biases and norms."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """A longer gradient is scaled down to this. 0 turns clipping off."""
+    warmup_steps: int = Field(0, ge=0)
+    """The rate rises in equal parts, and reaches `lr` at this step."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up."""
+    final_lr_fraction: float = Field(0.0, ge=0, le=1)
+    """The share of `lr` towards which `linear` and `cosine` fall."""
+
+
+class LoraConfig(Strict):
+    rank: int = Field(16, ge=1, le=4096)
+    """The rank of each adapter."""
+    alpha: float = Field(32.0, gt=0)
+    """An adapter's output is scaled by alpha / rank."""
+    targets: list[str] = Field(default_factory=list)
+    """The linear layers to adapt, such as `q_proj`. Empty means all but the output layer."""
+
+
+class TrainerConfig(Strict):
+    processes: int = Field(1, ge=1, le=64)
+    """FSDP2 ranks on this node."""
+    max_staleness: int = Field(0, ge=0, le=16)
+    """How many policy versions generation may lag behind training."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU for each rank where there are GPUs."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the forward and backward passes; trained weights and the optimizer stay in float32.
+    `auto` is bfloat16 on GPUs that have it, and otherwise float32."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one pass on one rank: lower it to save memory. A longer rollout goes alone.
+    The default is 16,384 on a GPU and 1,024 on a CPU."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory, a third more arithmetic."""
+    offload: bool = False
+    """Keep weights, gradients and the optimizer in CPU memory, and lend the GPU each layer."""
+    lora: LoraConfig | None = None
+    """Train low-rank adapters only. Engines and the saved model get them merged in."""
+    max_logprob_gap: float = Field(0.5, gt=0)
+    """Stop if the engine's and the trainer's logprobs differ by more than this on average."""
+
+
+class LearningConfig(Strict):
+    """The part of a run's config that the learner reads."""
+
+    model: ModelConfig
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
+
+    @model_validator(mode="after")
+    def _correct_stale_rollouts(self) -> Self:
+        if self.trainer.max_staleness and "correction" not in self.loss.model_fields_set:
+            self.loss = self.loss.model_copy(update={"correction": "truncated"})
+        return self

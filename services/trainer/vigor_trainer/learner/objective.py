@@ -1,0 +1,99 @@
+"""Token losses and their weights, as pure functions.
+
+Every tensor is flat: one entry for each trained token, rollout after rollout.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vigor_trainer.config.learning import LossConfig
+
+_MAX_EXPONENT = 20.0
+_MAX_KL = 10.0
+
+
+@dataclass(frozen=True)
+class Tokens:
+    logprobs: Tensor
+    """Under the current weights. The only tensor with a gradient."""
+    advantages: Tensor
+    rollout: Tensor
+    """Which rollout each token belongs to, counted from 0."""
+    old_logprobs: Tensor
+    """Before this step's first update."""
+    engine_logprobs: Tensor | None = None
+    """Recorded at generation. The corrections need them."""
+    reference_logprobs: Tensor | None = None
+    """Under the starting model. The KL penalty needs them."""
+
+
+def token_losses(tokens: Tokens, loss: LossConfig) -> Tensor:
+    losses = _policy_losses(tokens, loss)
+    if loss.correction != "none":
+        if tokens.engine_logprobs is None:
+            raise ValueError(f"the {loss.correction} correction needs the engine's logprobs")
+        losses = losses * _correction(_ratio(tokens.old_logprobs - tokens.engine_logprobs), loss)
+    if loss.kl:
+        if tokens.reference_logprobs is None:
+            raise ValueError("the KL penalty needs the starting model's logprobs")
+        losses = losses + loss.kl * kl_estimates(tokens.logprobs, tokens.reference_logprobs)
+    return losses
+
+
+def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The k3 estimator, which is never negative."""
+    gap = (reference_logprobs - logprobs).clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
+    return (gap.expm1() - gap).clamp(max=_MAX_KL)
+
+
+def zvp_advantages(entropies: Tensor, rollout: Tensor, scales: Tensor) -> Tensor:
+    """RL-ZVP. A token's scale is +alpha in an all-correct group, -alpha in an all-wrong one."""
+    highest = _over_rollout(entropies, rollout, "amax")
+    return scales * torch.where(scales > 0, entropies, highest - entropies)
+
+
+def group_weights(lengths: Sequence[int], loss: LossConfig) -> tuple[list[float], int]:
+    """The weight of a token in each of a group's rollouts, and the group's part of the divisor.
+
+    A mini-batch's loss is the weighted sum of its token losses over the sum of these parts. The
+    two are apart so that a group can be trained on before the others are known.
+    """
+    rollouts = sum(length > 0 for length in lengths)
+    if loss.weighting == "token":
+        return [1.0] * len(lengths), sum(lengths)
+    sharing, part = (rollouts, min(rollouts, 1)) if loss.weighting == "prompt" else (1, rollouts)
+    return [1 / (sharing * (loss.fixed_length or n)) if n else 0.0 for n in lengths], part
+
+
+def _policy_losses(tokens: Tokens, loss: LossConfig) -> Tensor:
+    advantages = tokens.advantages
+    log_ratio = tokens.logprobs - tokens.old_logprobs
+    if loss.name == "gspo":
+        # The rollout's ratio as the value, and the token's own gradient: tokens of one rollout
+        # can differ in advantage and correction. Where they do not, this is plain GSPO.
+        mean = _over_rollout(log_ratio.detach(), tokens.rollout, "mean")
+        log_ratio = mean + (log_ratio - log_ratio.detach())
+    ratio = _ratio(log_ratio)
+    if loss.name == "cispo":
+        return -ratio.detach().clamp(max=loss.cispo_cap) * advantages * tokens.logprobs
+    floored = ratio.clamp(1 - loss.clip_low, loss.dual_clip if loss.name == "clipped" else None)
+    return -advantages * torch.where(advantages < 0, floored, ratio.clamp(max=1 + loss.clip_high))
+
+
+def _correction(ratio: Tensor, loss: LossConfig) -> Tensor:
+    if loss.correction == "truncated":
+        return ratio.clamp(max=loss.truncated_cap)
+    return ratio * (ratio <= loss.decoupled_bound)
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
+
+
+def _over_rollout(values: Tensor, rollout: Tensor, reduce: str) -> Tensor:
+    """Gives each token the mean or the maximum of its rollout."""
+    reduced = values.new_zeros(int(rollout.max()) + 1)
+    return reduced.scatter_reduce(0, rollout, values, reduce, include_self=False)[rollout]

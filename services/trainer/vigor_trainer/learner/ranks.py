@@ -1,0 +1,76 @@
+"""The trainer's processes, as torchrun's variables describe them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from vigor_proto import VigorError
+from vigor_proto.limits import MAX_DEADLINE_S
+from vigor_trainer.config.learning import TrainerConfig
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the others. Every rank must make the same calls in the same order."""
+
+    rank: int
+    size: int
+    device: torch.device
+    _messages: dist.ProcessGroup | None = None
+
+    def broadcast(self, value: T | None) -> T:
+        """Rank 0's value. The others may wait for it as long as a batch may take."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._messages)
+        return cast(T, box[0])
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._messages)
+        return values
+
+
+@contextlib.contextmanager
+def join_ranks(config: TrainerConfig) -> Iterator[Ranks]:
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = _claim_device(config)
+    if size == 1 and not config.offload:
+        yield Ranks(rank, size, device)
+        return
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=dist.HashStore() if size == 1 else None,
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(hours=1),
+    )
+    # Ranks wait for rollouts on the CPU, which neither spins a GPU nor trips the NCCL watchdog.
+    messages = dist.new_group(backend="gloo", timeout=timedelta(seconds=MAX_DEADLINE_S))
+    yield Ranks(rank, size, device, messages)
+    # Not after an error: that would wait for ranks that are still inside a collective.
+    dist.destroy_process_group()
+
+
+def _claim_device(config: TrainerConfig) -> torch.device:
+    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
+    if not gpus and config.device != "cuda":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= gpus:
+        raise VigorError(
+            f"the trainer's process {index + 1} on this node needs a GPU, and it sees {gpus}; "
+            'lower trainer.processes, or set trainer.device = "cpu"'
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
