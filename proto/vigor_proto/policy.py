@@ -1,10 +1,12 @@
 """`/v1/policy` and `/v1/engines`: what the engines should hold, and what they do."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from vigor_proto.base import Count, Name, Reply, Strict, TokenId
+
+MAX_ENGINES = 1_024
 
 
 class Canary(Strict):
@@ -22,6 +24,35 @@ class Canary(Strict):
         return self
 
 
+class TensorSpec(Strict):
+    name: Name
+    dtype: Name
+    """As torch names it, without the prefix: `bfloat16`."""
+    shape: list[Count] = Field(max_length=8)
+
+
+class BroadcastGroup(Strict):
+    """A process group whose rank 0 is the trainer. vLLM and SGLang cannot share one."""
+
+    name: Name
+    """Engines join a group once. Use a new name whenever its members change or one restarts."""
+    address: Name
+    port: int = Field(ge=1, le=65535)
+    backend: Literal["nccl", "gloo"] = "nccl"
+    engines: list[Name] = Field(min_length=1, max_length=MAX_ENGINES)
+    """Ids. The workers of these engines take the ranks from 1, in this order."""
+
+
+class Broadcast(Strict):
+    """Weights that the caller sends by torch.distributed while its `PUT` is open."""
+
+    groups: list[BroadcastGroup] = Field(min_length=1, max_length=MAX_ENGINES)
+    buckets: list[Annotated[list[TensorSpec], Field(min_length=1)]] = Field(
+        min_length=1, max_length=65_536
+    )
+    """The tensors in the order of sending. An engine gets one call for each bucket."""
+
+
 class PolicyUpdate(Strict):
     version: Count
     path: str | None = Field(None, min_length=1, max_length=4096)
@@ -29,6 +60,8 @@ class PolicyUpdate(Strict):
     run: Name | None = None
     """Versions only rise within a run. A new run cancels the open batches."""
     canary: Canary | None = None
+    broadcast: Broadcast | None = None
+    """Engines outside its groups load `path`, or stay out if there is none."""
 
 
 class NewEngine(Strict):
@@ -46,14 +79,25 @@ class Engine(Reply):
     """Why it is out."""
     version: int | None = None
     running: int = 0
+    workers: int | None = None
+    """The ranks that it takes in a broadcast group. Null until the engine has answered."""
+    group: str | None = None
+    """The broadcast group that it has joined."""
 
 
 class Engines(Reply):
     engines: list[Engine]
 
 
+class PendingUpdate(Reply):
+    version: int
+    phase: Literal["waiting", "draining", "loading"]
+    """`waiting` for pinned batches, `draining` running requests, or `loading` the engines."""
+
+
 class Policy(Reply):
     version: int
     path: str | None = None
     run: str | None = None
+    pending: PendingUpdate | None = None
     engines: list[Engine]
