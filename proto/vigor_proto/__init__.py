@@ -5,7 +5,7 @@ from vigor_proto.batches import Batch, BatchProgress, Message, Prior, Prompt, Sa
 from vigor_proto.errors import VigorError
 from vigor_proto.plan import PlanPrompt, PlanReply, PlanRequest
 from vigor_proto.policy import Canary, Engine, Policy, PolicyUpdate
-from vigor_proto.stream import Group, Rollout, Summary
+from vigor_proto.stream import Group, RewardRequest, Rollout, Summary
 from vigor_proto.tasks import CodeTask, CustomTask, ExternalTask, MathTask
 from vigor_proto.verify import Verdict, VerifyItem
 
@@ -28,6 +28,7 @@ __all__ = [
     "PolicyUpdate",
     "Prior",
     "Prompt",
+    "RewardRequest",
     "Rollout",
     "Sampling",
     "Summary",

@@ -1,0 +1,127 @@
+"""The asynchronous client."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+from urllib.parse import quote
+
+from vigor_client._connection import Connection
+from vigor_client._io import AsyncIo, Io
+from vigor_client._reader import BatchResult, Reader, RewardFunction
+from vigor_client._session import POLICY_TIMEOUT_S, Session
+from vigor_client._submission import prepare, validated
+from vigor_proto import (
+    Batch,
+    BatchProgress,
+    Engine,
+    Group,
+    PlanReply,
+    PlanRequest,
+    Policy,
+    PolicyUpdate,
+    Summary,
+)
+from vigor_proto.policy import Engines, NewEngine
+
+DEFAULT_URL = "http://127.0.0.1:8700"
+
+
+class AsyncGroupStream:
+    """A batch's groups, each once, as they become final. Leaving early cancels the batch."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._groups = reader.groups()
+
+    @property
+    def id(self) -> str:
+        return self._reader.id
+
+    @property
+    def summary(self) -> Summary | None:
+        """Set once the stream has ended."""
+        return self._reader.summary
+
+    def __aiter__(self) -> AsyncIterator[Group]:
+        return self._groups
+
+    async def aclose(self) -> None:
+        await self._groups.aclose()
+        await self._reader.abandon()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same methods."""
+
+    _make_io: ClassVar[Callable[..., Io]] = AsyncIo
+
+    def __init__(
+        self,
+        url: str | Sequence[str] = DEFAULT_URL,
+        api_key: str | None = None,
+        patience_s: float = 120,
+    ) -> None:
+        self._connection = Connection(type(self)._make_io, url, api_key, patience_s)
+        self._session = Session(self._connection)
+
+    async def run(
+        self, batch: Batch | Mapping[str, Any], rewards: RewardFunction | None = None
+    ) -> BatchResult:
+        return await Reader(self._session, prepare(batch), rewards).collect()
+
+    async def stream(
+        self, batch: Batch | Mapping[str, Any], rewards: RewardFunction | None = None
+    ) -> AsyncGroupStream:
+        reader = Reader(self._session, prepare(batch), rewards)
+        await reader.start()
+        return AsyncGroupStream(reader)
+
+    async def submit(self, batch: Batch | Mapping[str, Any]) -> BatchProgress:
+        return await self._session.submit(prepare(batch))
+
+    async def progress(self, batch_id: str) -> BatchProgress:
+        path = f"/v1/batches/{quote(batch_id, safe='')}"
+        return BatchProgress.model_validate(await self._connection.call("GET", path))
+
+    async def cancel(self, batch_id: str) -> None:
+        await self._connection.call("DELETE", f"/v1/batches/{quote(batch_id, safe='')}")
+
+    async def plan(self, request: PlanRequest | Mapping[str, Any]) -> PlanReply:
+        body = validated(PlanRequest, request)
+        return PlanReply.model_validate(await self._connection.call("POST", "/v1/plan", body))
+
+    async def policy(self) -> Policy:
+        return await self._session.policy()
+
+    async def set_policy(self, update: PolicyUpdate | Mapping[str, Any]) -> Policy:
+        return await self._session.set_policy(validated(PolicyUpdate, update))
+
+    async def engines(self) -> list[Engine]:
+        return Engines.model_validate(await self._connection.call("GET", "/v1/engines")).engines
+
+    async def add_engine(self, url: str) -> Engine:
+        reply = await self._connection.call("POST", "/v1/engines", NewEngine(url=url))
+        return Engine.model_validate(reply)
+
+    async def remove_engine(self, engine_id: str) -> None:
+        await self._connection.call("DELETE", f"/v1/engines/{quote(engine_id, safe='')}")
+
+    async def sleep_engines(self) -> None:
+        await self._connection.call("POST", "/v1/engines/sleep", timeout_s=POLICY_TIMEOUT_S)
+
+    async def wake_engines(self) -> None:
+        await self._connection.call("POST", "/v1/engines/wake", timeout_s=POLICY_TIMEOUT_S)
+
+    async def aclose(self) -> None:
+        await self._connection.io.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -1,0 +1,162 @@
+"""Reads one batch's stream to its summary, across lost connections and lost journals."""
+
+import contextlib
+import inspect
+import json
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import httpx
+
+from vigor_client._connection import Patience
+from vigor_client._session import Session
+from vigor_client._submission import Submission
+from vigor_client.errors import AllocatorError, BatchFailed, BatchRestarted
+from vigor_proto import Group, Summary, VigorError
+from vigor_proto.stream import ExternalReward, ExternalRewards, RewardRequest
+
+Rewards = Sequence[float | None]
+RewardFunction = Callable[[list[RewardRequest]], Rewards | Awaitable[Rewards]]
+
+# The allocator pings every 5 s, so a longer silence means that this replica is stuck.
+_SILENCE_S = 30.0
+_MOST_ATTEMPTS = 4
+_BATCH_LOST = (404, 410)
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    groups: list[Group]
+    """One for each prompt, in the request's order."""
+    summary: Summary
+
+
+class Reader:
+    def __init__(
+        self, session: Session, submission: Submission, rewards: RewardFunction | None
+    ) -> None:
+        if rewards is None and any(p.task.type == "external" for p in submission.batch.prompts):
+            raise VigorError("the batch has `external` tasks; pass your function as `rewards=`")
+        self.id = submission.id
+        self.summary: Summary | None = None
+        self._session = session
+        self._connection = session.connection
+        self._submission = submission
+        self._reward_function = rewards
+        self._attempts = 0
+        self._attempt = ""
+        self._seq = 0
+        self._scored: dict[tuple[str, int], float | None] = {}
+
+    async def start(self) -> None:
+        self._attempts += 1
+        if self._attempts > _MOST_ATTEMPTS:
+            raise AllocatorError(
+                f"the allocator lost batch {self.id} {_MOST_ATTEMPTS} times; "
+                "replicas must share one --redis and --namespace"
+            )
+        self._attempt = (await self._session.submit(self._submission)).attempt
+        self._seq = 0
+        self._scored.clear()
+
+    async def groups(self) -> AsyncGenerator[Group]:
+        patience = self._connection.patience()
+        while self.summary is None:
+            try:
+                async with contextlib.aclosing(self._read_once(patience)) as groups:
+                    async for group in groups:
+                        yield group
+            except AllocatorError as error:
+                if error.status not in _BATCH_LOST:
+                    raise
+                await self._session.restore_policy()
+                if self._seq:
+                    self._attempt = ""  # The id may be another attempt's now: leave it running.
+                    raise BatchRestarted(self.id) from None
+                await self.start()
+        if self.summary.status != "completed":
+            raise BatchFailed(self.id, self.summary)
+
+    async def collect(self) -> BatchResult:
+        try:
+            while True:
+                await self.start()
+                with contextlib.suppress(BatchRestarted):
+                    found = {group.prompt_id: group async for group in self.groups()}
+                    assert self.summary
+                    prompts = self._submission.batch.prompts
+                    return BatchResult([found[prompt.id] for prompt in prompts], self.summary)
+        finally:
+            await self.abandon()
+
+    async def abandon(self) -> None:
+        """Frees the engines of a batch that nobody will read. Its deadline is the fallback."""
+        if self.summary is None and self._attempt:
+            self._attempt = ""
+            brief = Patience(self._connection.io, 1)
+            with contextlib.suppress(AllocatorError):
+                path = f"/v1/batches/{self.id}"
+                await self._connection.call("DELETE", path, timeout_s=5, patience=brief)
+
+    async def _read_once(self, patience: Patience) -> AsyncGenerator[Group]:
+        query = httpx.QueryParams(after=self._seq, attempt=self._attempt)
+        path = f"/v1/batches/{self.id}/groups?{query}"
+        response = await self._connection.open("GET", path, None, _SILENCE_S, patience)
+        pending = bytearray()
+        try:
+            async for chunk in self._connection.io.chunks(response):
+                # Not `iter_lines`, which also splits at separators that a completion may hold.
+                whole, newline, rest = chunk.rpartition(b"\n")
+                if newline:
+                    lines, pending = (pending + whole).split(b"\n"), bytearray()
+                    for group in await self._take(lines):
+                        yield group
+                    patience.renew()
+                pending += rest
+            if self.summary is None:
+                raise httpx.ReadError("the stream ended before its summary")
+        except httpx.TransportError as error:
+            await self._connection.retry_after(error, patience)
+        finally:
+            await self._connection.io.release(response)
+
+    async def _take(self, lines: list[bytearray]) -> list[Group]:
+        records = [json.loads(line) for line in lines if line.strip()]
+        kinds = [record.get("type") for record in records]
+        if asked := [r for r in records if r.get("type") == "reward_request"]:
+            await self._answer([RewardRequest.model_validate(record) for record in asked])
+        if "ping" in kinds and self._seq == 0:
+            await self._session.restore_policy()
+        groups = [Group.model_validate(r) for r in records if r.get("type") == "group"]
+        for group in groups:
+            if group.seq != self._seq + 1:
+                raise AllocatorError(f"batch {self.id}: group {group.seq} followed {self._seq}")
+            self._seq = group.seq
+        if "summary" in kinds:
+            self.summary = Summary.model_validate(records[kinds.index("summary")])
+        return groups
+
+    async def _answer(self, requests: list[RewardRequest]) -> None:
+        # A request is repeated after a reconnect; the caller's function still sees it once.
+        slots = {(request.prompt_id, request.index): request for request in requests}
+        new = {slot: request for slot, request in slots.items() if slot not in self._scored}
+        if new:
+            self._scored.update(zip(new, await self._score(list(new.values())), strict=True))
+        rewards = [
+            ExternalReward(prompt_id=prompt_id, index=index, reward=self._scored[prompt_id, index])
+            for prompt_id, index in slots
+        ]
+        answer = ExternalRewards(rewards=rewards, attempt=self._attempt)
+        await self._connection.call("POST", f"/v1/batches/{self.id}/rewards", answer)
+
+    async def _score(self, requests: list[RewardRequest]) -> list[float | None]:
+        assert self._reward_function
+        given = self._reward_function(requests)
+        rewards = list(await given if inspect.isawaitable(given) else given)
+        if len(rewards) != len(requests):
+            raise VigorError(f"`rewards` gave {len(rewards)} values for {len(requests)} rollouts")
+        for request, reward in zip(requests, rewards, strict=True):
+            if reward is not None and not math.isfinite(reward):
+                raise VigorError(f"`rewards` gave {reward} for prompt {request.prompt_id!r}")
+        return [None if reward is None else float(reward) for reward in rewards]

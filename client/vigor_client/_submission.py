@@ -1,0 +1,52 @@
+"""Turns a batch into what is sent: it gets an id, and large test sets travel by their hash."""
+
+import hashlib
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from vigor_proto import Batch, CodeTask, Prompt, VigorError
+from vigor_proto.errors import describe_faults, field_faults
+from vigor_proto.tasks import StoredTests
+
+LARGEST_INLINE_TESTS = 16 * 1024
+M = TypeVar("M", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    batch: Batch
+    test_sets: dict[str, bytes]
+
+
+def validated(model: type[M], value: M | Mapping[str, Any]) -> M:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise VigorError(describe_faults(field_faults(error.errors()))) from None
+
+
+def prepare(given: Batch | Mapping[str, Any]) -> Submission:
+    batch = validated(Batch, given)
+    # Without an id, a retry after a lost reply would start a second batch.
+    batch_id = batch.id or uuid.uuid4().hex
+    test_sets: dict[str, bytes] = {}
+    prompts = [_with_stored_tests(prompt, test_sets) for prompt in batch.prompts]
+    return Submission(
+        batch_id, batch.model_copy(update={"id": batch_id, "prompts": prompts}), test_sets
+    )
+
+
+def _with_stored_tests(prompt: Prompt, test_sets: dict[str, bytes]) -> Prompt:
+    if not isinstance(prompt.task, CodeTask):
+        return prompt
+    body = prompt.task.tests.model_dump_json().encode()
+    if len(body) <= LARGEST_INLINE_TESTS:
+        return prompt
+    stored = StoredTests(sha256=hashlib.sha256(body).hexdigest())
+    test_sets[stored.sha256] = body
+    return prompt.model_copy(update={"task": prompt.task.model_copy(update={"tests": stored})})
