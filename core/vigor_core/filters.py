@@ -1,0 +1,39 @@
+"""Filters keep part of a group out of the loss."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from vigor_core.arrays import ranking
+from vigor_core.settings import ComparableRollouts, Settings, by_name
+
+
+class Pods(Settings):
+    """PODS (arXiv 2504.13818): train on the rollouts whose rewards vary most."""
+
+    name: ClassVar[str] = "pods"
+
+    keep: ComparableRollouts = 8
+    """Rollouts to train on in each group."""
+
+    def chosen(self, rewards: Sequence[float]) -> list[int]:
+        """The indices to keep, rising."""
+        if len(rewards) <= self.keep:
+            return list(range(len(rewards)))
+        values = np.array(rewards) - min(rewards)
+        rising = np.argsort(values, kind="stable")
+        falling = np.argsort(-values, kind="stable")
+        # Entry j is for the j highest rewards with the keep - j lowest.
+        total, squares = (
+            np.append(0, power[falling[: self.keep]].cumsum())
+            + np.append(0, power[rising[: self.keep]].cumsum())[::-1]
+            for power in (values, values**2)
+        )
+        highest = int(ranking(self.keep * squares - total**2, np.arange(self.keep + 1))[0])
+        low = rising[: self.keep - highest]
+        high = falling[~np.isin(falling, low)][:highest]
+        return sorted([*low.tolist(), *high.tolist()])
+
+
+FILTERS = by_name(Pods)
