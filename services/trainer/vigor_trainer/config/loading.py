@@ -1,0 +1,174 @@
+"""Reads a config file, applies `--section.key VALUE` overrides, and explains what is wrong."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from vigor_proto.errors import VigorError, describe_faults, field_faults
+from vigor_trainer.config.schema import DEFAULT_METHODS, Config
+from vigor_trainer.config.sections import RUN_LENGTHS
+
+MAX_CONFIG_BYTES = 1 << 20
+
+Table = dict[str, Any]
+Key = tuple[str, ...]
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The config in a TOML file, after `overrides` such as `["--run.steps", "3"]`.
+
+    Data files and model folders are looked for beside the file, then in the working directory.
+    """
+    path = Path(path).expanduser()
+    sections = _read_toml(path)
+    _override(sections, _parse_overrides(overrides))
+    if isinstance(run := sections.setdefault("run", {}), dict):
+        run.setdefault("dir", f"runs/{path.stem}")
+    try:
+        config = Config.model_validate(sections)
+    except ValidationError as error:
+        faults = field_faults([_explained(fault) for fault in error.errors()])
+        raise VigorError(f"{path}: {describe_faults(faults)}") from None
+    return _with_absolute_paths(config, path.absolute().parent)
+
+
+def _read_toml(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise VigorError(f"cannot read the config {path}: {error.strerror}") from None
+    if len(raw) > MAX_CONFIG_BYTES:
+        raise VigorError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MB, so it is not a config")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise VigorError(f"{path} is not UTF-8 text (byte {error.start}); save it so") from None
+    except (ValueError, RecursionError) as error:
+        raise VigorError(f"{path} is not valid TOML: {error}") from None
+
+
+def _parse_overrides(arguments: Sequence[str]) -> dict[Key, Any]:
+    values: dict[Key, Any] = {}
+    for key, text in _pairs(arguments):
+        value, types = _value(text), _types_at(key)
+        if value is not None and types and types <= {str, Path}:
+            value = value if isinstance(value, str) else text
+        elif value is not None and types == {list}:
+            value = [*(values.get(key) or []), *(value if isinstance(value, list) else [value])]
+        values[key] = value
+    return values
+
+
+def _pairs(arguments: Sequence[str]) -> Iterator[tuple[Key, str]]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, joined, value = argument.partition("=")
+        key = tuple(flag.removeprefix("--").split("."))
+        if not flag.startswith("--") or len(key) < 2 or not all(key):
+            raise VigorError(f"{argument!r} is not an override; write --section.key VALUE")
+        text = value if joined else next(remaining, None)
+        if text is None or (not joined and text.startswith("--")):
+            raise VigorError(f"{flag} needs a value")
+        yield (key[0], key[1].replace("-", "_"), *key[2:]), text
+
+
+def _value(text: str) -> Any:
+    """A TOML value, or else the text itself. `null` gives a key its default again."""
+    if text == "null":
+        return None
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text
+
+
+def _override(sections: Table, values: Mapping[Key, Any]) -> None:
+    # Names go first, so that they clear the file's settings and not the overrides beside them.
+    for key, value in sorted(values.items(), key=lambda item: item[0][-1] != "name"):
+        table = sections
+        for part in key[:-1]:
+            if not isinstance(table.get(part), dict):
+                table[part] = {}
+            table = table[part]
+        for displaced in _displaced(key, value, table):
+            if (*key[:-1], displaced) not in values or key[-1] == "name":
+                del table[displaced]
+        if value is None:
+            table.pop(key[-1], None)
+        else:
+            table[key[-1]] = value
+    if sections.get("filter") == {}:
+        del sections["filter"]
+
+
+def _displaced(key: Key, value: Any, table: Table) -> list[str]:
+    """The file's keys that lose their meaning: another method's settings, or another length."""
+    section, name = key[0], key[-1]
+    if name == "name" and section in (*DEFAULT_METHODS, "filter"):
+        return list(table) if value != table.get("name", DEFAULT_METHODS.get(section)) else []
+    if section == "run" and name in RUN_LENGTHS and value is not None:
+        return [other for other in table if other in RUN_LENGTHS]
+    return []
+
+
+def _types_at(key: Sequence[Any]) -> set[Any]:
+    """The types that a key may have, apart from None. Empty for an unknown key."""
+    types: set[Any] = {Config}
+    for part in key:
+        fields = _fields_of(types)
+        if part not in fields:
+            return set()
+        annotation = fields[part].annotation
+        is_union = get_origin(annotation) in (Union, UnionType)
+        options = get_args(annotation) if is_union else (annotation,)
+        types = {get_origin(option) or option for option in options} - {type(None)}
+    return types
+
+
+def _fields_of(types: set[Any]) -> Table:
+    models = [kind for kind in types if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    return {name: field for model in models for name, field in model.model_fields.items()}
+
+
+def _explained(fault: Mapping[str, Any]) -> Mapping[str, Any]:
+    key = fault["loc"]
+    if fault["type"] == "extra_forbidden":
+        return {**fault, "msg": f"unknown key; {_suggestion(key)}"}
+    if fault["type"] == "missing":
+        return {**fault, "msg": "this is required"}
+    if fault["type"] == "model_type" and len(key) == 1:
+        return {**fault, "msg": f"must be a section, [{key[0]}], with its keys below it"}
+    return fault
+
+
+def _suggestion(key: Sequence[Any]) -> str:
+    name, siblings = str(key[-1]), list(_fields_of(_types_at(key[:-1])))
+    for section in Config.model_fields:
+        if name in _fields_of(_types_at([section])):
+            return f"did you mean {section}.{name}?"
+    if close := difflib.get_close_matches(name, siblings, n=1):
+        return f"did you mean {'.'.join(map(str, (*key[:-1], close[0])))}?"
+    return f"the keys here are {', '.join(siblings)}"
+
+
+def _with_absolute_paths(config: Config, folder: Path) -> Config:
+    """The saved config then means the same from any directory."""
+    config = config.model_copy(deep=True)
+    config.data = config.data.relative_to(folder)
+    config.run.dir = config.run.dir.expanduser().absolute()
+    if config.engine.weights_dir:
+        config.engine.weights_dir = config.engine.weights_dir.expanduser().absolute()
+    name = Path(config.model.name).expanduser()
+    for model in (folder / name, name):
+        if model.is_dir():
+            config.model.name = str(model.resolve())
+            break
+    return config
