@@ -1,0 +1,196 @@
+"""Reads rows from files and from Hugging Face datasets."""
+
+import csv
+import gzip
+import json
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, cast
+
+from vigor_proto import VigorError
+from vigor_trainer.data.config import HUB_PREFIX
+from vigor_trainer.data.rows import Row, UnusableRow, column_name, parse_json
+
+MAX_ROWS = 10_000_000
+MAX_ROW_CHARS = 512 * 2**20
+MAX_DOCUMENT_CHARS = 2 * 2**30
+_LINES_ABOVE_HEADER = 20
+
+
+def read_rows(source: str, prompt_columns: Collection[str], encoding: str | None) -> Iterator[Row]:
+    """A CSV file's header is the first line that has one of `prompt_columns`."""
+    try:
+        for count, row in enumerate(_read(source, prompt_columns, encoding), 1):
+            if count > MAX_ROWS:
+                raise VigorError(f"{source} has more than the limit of {MAX_ROWS:,} rows")
+            yield row
+    except UnicodeError:
+        raise VigorError(
+            f"{source} is not {encoding or 'UTF-8'} text; "
+            'save it as UTF-8, or name its encoding, as in [data] encoding = "cp1252"'
+        ) from None
+    except (OSError, EOFError, ValueError, zlib.error, csv.Error) as error:
+        raise VigorError(
+            f"cannot read {source}: {getattr(error, 'strerror', 0) or error}"
+        ) from None
+
+
+def _read(source: str, prompt_columns: Collection[str], encoding: str | None) -> Iterator[Row]:
+    if source.startswith(HUB_PREFIX) or Path(source).is_dir():
+        yield from _numbered(_hugging_face(source))
+        return
+    path = Path(source)
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"PAR1":
+        yield from _numbered(_parquet(path))
+        return
+    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise VigorError(f"{source} is a workbook or an archive; save it as CSV or JSON Lines")
+    opener: Any = gzip.open if magic.startswith(b"\x1f\x8b") else open
+    with opener(path, "rb") as file:
+        encoding = encoding or json.detect_encoding(file.read(4))
+    with opener(path, "rt", encoding=encoding) as text:
+        looks_like_json = text.read(4096).lstrip().startswith(("{", "["))
+        text.seek(0)
+        if looks_like_json or {".json", ".jsonl", ".ndjson"} & set(path.suffixes):
+            yield from _json(text)
+        else:
+            yield from _csv(text, prompt_columns)
+
+
+def _row(number: int, record: Any) -> Row:
+    if not isinstance(record, dict):
+        return Row(number, UnusableRow("not an object with named columns"))
+    return Row(number, {column_name(name): cell for name, cell in record.items()})
+
+
+def _numbered(records: Iterable[Any]) -> Iterator[Row]:
+    return (_row(number, record) for number, record in enumerate(records, 1))
+
+
+def _lines(text: IO[str]) -> Iterator[str]:
+    while line := text.readline(MAX_ROW_CHARS + 1):
+        if len(line) > MAX_ROW_CHARS:
+            raise ValueError(f"a line is over the limit of {MAX_ROW_CHARS:,} characters")
+        # Files joined with `cat` keep the mark at the start of each.
+        yield line.removeprefix("\ufeff")
+
+
+def _json(text: IO[str]) -> Iterator[Row]:
+    first_lines = list(islice(filter(str.strip, _lines(text)), 2))
+    text.seek(0)
+    if len(first_lines) == 2 and any(map(_is_one_object, first_lines)) and _opens(first_lines[0]):
+        return _json_lines(text)
+    document = text.read(MAX_DOCUMENT_CHARS + 1)
+    if len(document) > MAX_DOCUMENT_CHARS:
+        raise ValueError("a JSON document is limited to 2 GB; save it as JSON Lines")
+    return _numbered(record for value in _values(document) for record in _records(value))
+
+
+def _opens(line: str) -> bool:
+    """Whether a first line can start JSON Lines: it does not open a list."""
+    return "[" not in line or _is_one_object(line)
+
+
+def _is_one_object(line: str) -> bool:
+    try:
+        return isinstance(parse_json(line), dict)
+    except UnusableRow:
+        return False
+
+
+def _json_lines(text: IO[str]) -> Iterator[Row]:
+    for number, line in enumerate(_lines(text), 1):
+        if line.strip():
+            try:
+                yield _row(number, parse_json(line))
+            except UnusableRow as fault:
+                yield Row(number, fault)
+
+
+def _values(document: str) -> Iterator[Any]:
+    """One value, or several in a row, as `jq` writes them."""
+    decoder, space = json.JSONDecoder(strict=False), cast(Any, json.decoder).WHITESPACE
+    position = 0
+    while (position := space.match(document, position).end()) < len(document):
+        try:
+            value, position = decoder.raw_decode(document, position)
+        except RecursionError:
+            raise ValueError("its JSON is nested too deeply") from None
+        yield value
+
+
+def _records(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if isinstance(value, dict):
+        tables = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        # A wrapper such as {"data": [...]}, as opposed to one row with a list of messages.
+        if len(tables) == 1 and "role" not in tables[0][0]:
+            return tables[0]
+    return [value]
+
+
+def _csv(text: IO[str], prompt_columns: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    lines = _lines(text)
+    above, header, delimiter = _find_header(lines, prompt_columns)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = above + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                yield Row(
+                    number, UnusableRow(f"more cells than the header; quote any {delimiter!r}")
+                )
+            elif any(map(str.strip, cells)) and list(map(column_name, cells)) != header:
+                named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield Row(number, named, semicolons=delimiter == ";")
+            number = above + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"the row on line {number} has a stray quote ({error})") from None
+
+
+def _find_header(
+    lines: Iterator[str], prompt_columns: Collection[str]
+) -> tuple[int, list[str], str]:
+    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER + 1), 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = [column_name(cell) for cell in cells]
+            if any(name in prompt_columns for name in header):
+                if twice := {name for name in header if name and header.count(name) > 1}:
+                    raise ValueError(f"its header has the column {min(twice)!r} twice")
+                return number, header, delimiter
+    raise ValueError(
+        f"no header has one of the columns {', '.join(prompt_columns)}; "
+        'name yours, as in [data] columns = { question = "…", answer = "…" }'
+    )
+
+
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256):
+        yield from batch.to_pylist()
+
+
+def _hugging_face(source: str) -> Iterable[dict[str, Any]]:
+    import datasets
+
+    if source.startswith(HUB_PREFIX):
+        *name_and_config, split = source.removeprefix(HUB_PREFIX).split(":")
+        if len(name_and_config) not in (1, 2):
+            raise ValueError("write hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT")
+        try:
+            loaded = datasets.load_dataset(*name_and_config, split=split)
+        except Exception as error:  # The hub's client raises many unrelated types.
+            raise ValueError(str(error).partition("\n")[0]) from None
+    else:
+        loaded = datasets.load_from_disk(source)
+    if isinstance(loaded, dict):
+        raise ValueError(f"it has the splits {', '.join(loaded)}; name the folder of one")
+    return cast(Iterable[dict[str, Any]], loaded)

@@ -1,0 +1,159 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.support.shared_data import public_file
+from vigor_proto import VigorError
+from vigor_trainer.data import DataConfig, load_dataset
+
+ROWS = [
+    {"prompt": 'Is "é", 2; 3\nmore?', "answer": "007"},
+    {"prompt": "Line\u2028separator", "answer": "1/2"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt,answer\n"Is ""é"", 2; 3\nmore?",007\nLine\u2028separator,1/2\n'
+
+
+class Characters:
+    chat_template = None
+
+    def encode(self, text, **_):
+        return list(map(ord, text))
+
+
+def load(path, content=None, **settings):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_dataset(str(path), DataConfig(train="", **settings), Characters())
+
+
+def rows_of(dataset):
+    return [
+        {"prompt": "".join(map(chr, example.token_ids)), "answer": example.task.answer}
+        for example in dataset.examples
+    ]
+
+
+SAVED_FORMS = {
+    "plain.jsonl": LINES,
+    "windows.jsonl": b"\xef\xbb\xbf" + LINES.replace("\n", "\r\n\r\n").encode(),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "lines.json": LINES,
+    "list.json": json.dumps(ROWS, indent=2),
+    "row_a_line.json": "[\n" + ",\n".join(map(json.dumps, ROWS)) + "\n]",
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "plain.csv": CSV,
+    "excel.csv": "\ufeffMy sums\n\n" + CSV.replace("prompt,answer", " Prompt ,ANSWER,") + ",,\n",
+    "semicolons.csv": CSV.replace(",007", ";007").replace(",1/2", ";1/2").replace(",ans", ";ans"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_FORMS)
+def test_files_as_people_save_them(tmp_path, name):
+    dataset = load(tmp_path / name, SAVED_FORMS[name])
+    assert (rows_of(dataset), dataset.warnings) == (ROWS, [])
+    assert dataset.fingerprint == load(tmp_path / "clean.jsonl", LINES).fingerprint
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    assert rows_of(load(tmp_path / "rows.parquet")) == ROWS
+
+
+def test_hugging_face_datasets(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    assert rows_of(load(tmp_path / "saved")) == ROWS
+    (tmp_path / "repository").mkdir()
+    (tmp_path / "repository/train.jsonl").write_text(LINES)
+    assert rows_of(load(f"hf:{tmp_path}/repository:train")) == ROWS
+    with pytest.raises(VigorError, match="split"):
+        load(f"hf:{tmp_path}/repository:tset")
+
+
+def test_every_row_left_out_is_named_by_its_line(tmp_path):
+    lines = [
+        '{"prompt": "a", "answer": "1"}',
+        "",
+        '{"prompt": "a", "answer": "1"}',
+        '{"prompt": "a", "answer": "2"}',
+        '{"prompt": "far too long", "answer": "1"}',
+        '{"prompt": "b", "answer": ""}',
+        '{"prompt": "\\ud800", "answer": "1"}',
+        '{"prompt": "b", "ans',
+    ]
+    dataset = load(tmp_path / "rows.jsonl", "\n".join(lines), max_prompt_tokens=5)
+    assert [example.task.answer for example in dataset.examples] == ["1", "2"]
+    causes = ["repeats", "another answer", "5 tokens", "no answer", "valid text", "not JSON"]
+    for number, (warning, cause) in enumerate(zip(dataset.warnings, causes, strict=True), 3):
+        assert f"row {number}:" in warning
+        assert cause in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("absent.jsonl", None, "No such file"),
+        ("empty.jsonl", "", "no usable row"),
+        ("other.jsonl", '{"q": "a", "a": "1"}', "'q', 'a'"),
+        ("cut.json", json.dumps(ROWS)[:-9], "line 1"),
+        ("deep.json", "[" * 100_000, "too deeply"),
+        ("cut.parquet", b"PAR1....", "cannot read"),
+        ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cannot read"),
+        ("book.xlsx", b"PK\x03\x04", "workbook"),
+        ("latin.csv", "prompt,answer\né,1".encode("cp1252"), "encoding"),
+        ("quote.csv", 'prompt,answer\n"a,1\nb,2\n', "line 2"),
+        ("other.csv", "q,a\n1,2\n", "columns"),
+        ("comma.csv", "prompt;answer\na;3,5\n", "decimal_comma"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_bad_file_names_the_cause(tmp_path, name, content, cause):
+    with pytest.raises(VigorError, match=cause):
+        load(tmp_path / name, content)
+
+
+def test_settings_settle_an_ambiguous_file(tmp_path):
+    content = "prompt;answer\né;1.234,5\n".encode("cp1252")
+    dataset = load(tmp_path / "rows.csv", content, encoding="cp1252", decimal_comma=True)
+    assert rows_of(dataset) == [{"prompt": "é", "answer": "1234.5"}]
+
+
+def test_a_question_gets_the_chat_template_and_a_prompt_does_not(tmp_path):
+    from tests.support.tiny_models import byte_tokenizer
+
+    tokenizer, path = byte_tokenizer(), tmp_path / "rows.jsonl"
+    path.write_text('{"question": "Q", "answer": 1}\n{"prompt": "P", "answer": 1}')
+    dataset = load_dataset(str(path), DataConfig(train=""), tokenizer)
+    texts = [tokenizer.decode(example.token_ids) for example in dataset.examples]
+    assert texts == ["<s>user\nQ</s><s>assistant\n", "P"]
+
+
+@pytest.mark.parametrize(
+    ("name", "usable", "kind"),
+    [
+        ("math/gsm8k_test.jsonl", 1319, "math"),
+        ("math/math500.jsonl", 500, "math"),
+        ("math/amc23.jsonl", 40, "math"),
+        ("math/minerva_math.jsonl", 272, "math"),
+        ("math/gaokao2023en.jsonl", 383, "math"),
+        ("math/olympiadbench.jsonl", 675, "math"),
+        ("verl/dsr_sub.parquet", 1206, "math"),
+        ("code/HumanEval.jsonl.gz", 164, "code"),
+        ("code/mbpp.jsonl", 974, "code"),
+        ("code/apps_train5.jsonl", 5, "code"),
+        ("code/code_contests_sandboxfusion.jsonl", 20, "code"),
+        ("code/livecodebench_sandboxfusion.jsonl", 3, "code"),
+    ],
+)
+def test_public_datasets(name, usable, kind):
+    dataset = load(public_file(name))
+    assert len(dataset.examples) == usable, dataset.warnings
+    assert {example.task.type for example in dataset.examples} == {kind}
