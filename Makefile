@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
+
+.PHONY: demo setup test check test-engines test-deploy test-stacks bench generate
+
+demo: .venv/.all
+	$(BIN)/vigor train configs/quickstart.toml
+
+setup: .venv/.dev
+
+test: .venv/.dev
+	tests/support/find_redis.sh
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-engines: .venv/.dev
+	tests/real_engines/run.sh
+
+test-deploy: .venv/.dev
+	tests/deploy/run.sh
+
+test-stacks: .venv/.dev
+	tests/stacks/run.sh
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks
+
+# Rewrites the files that are generated from the types: OpenAPI and the configuration page.
+generate: .venv/.dev
+	$(BIN)/python -m tests.support.generated
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra, so that the demo does not wait for the test tools.
+.venv/.all .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(PIP) --editable '.[$(@:.venv/.%=%)]'
+	touch $@

@@ -1,0 +1,135 @@
+"""The command line and environment of each service. The user's own arguments go last, and win."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from vigor_trainer.config.services import AllocatorConfig, EngineConfig, VerifierConfig
+
+HOST = "127.0.0.1"
+# While an engine generates, the trainer still holds its weights and optimizer on the same GPU.
+_SHARED_GPU_FRACTION = 0.4
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    port: int
+    ready_path: str = "/readyz"
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+
+def verifier_launch(config: VerifierConfig, port: int) -> Launch:
+    flags = [*_flags({"workers": config.workers}), *_repeated("plugin", config.plugins)]
+    return Launch([*_serve("verifier", port), *flags, *config.args], port)
+
+
+def allocator_launch(
+    config: AllocatorConfig, port: int, engines: list[str], verifiers: list[str]
+) -> Launch:
+    flags = _flags({"namespace": config.namespace, "no-lookahead": not config.lookahead})
+    flags += _repeated("engine", engines) + _repeated("verifier", verifiers)
+    # The URL may hold a password, and anyone can read a command line.
+    env = {"VIGOR_REDIS": config.redis} if config.redis else {}
+    return Launch([*_serve("allocator", port), *flags, *config.args], port, env=env)
+
+
+def engine_launch(config: EngineConfig, model: str, port: int, gpus: list[str]) -> Launch:
+    """With no `gpus`, the server is set up for the CPU."""
+    build = {"builtin": _builtin, "vllm": _vllm, "sglang": _sglang}[config.kind]
+    launch = build(config, model, port, bool(gpus))
+    env = launch.env | gpu_variables(gpus) | config.env
+    return Launch(launch.command + config.args, port, launch.ready_path, env)
+
+
+def gpu_variables(gpus: list[str]) -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+
+
+def _builtin(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
+    flags = {"model": model, "dtype": config.dtype, "context-length": config.context_length}
+    return Launch([*_serve("engine", port, config.python), *_flags(flags)], port)
+
+
+def _vllm(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
+    broadcast = config.transport == "broadcast"
+    flags = {
+        "model": model,
+        "host": HOST,
+        "port": port,
+        "dtype": _dtype(config, on_gpu),
+        "max-model-len": config.context_length,
+        "tensor-parallel-size": config.tensor_parallel,
+        "gpu-memory-utilization": _memory_fraction(config, on_gpu),
+        # Logprobs at the sampling temperature, and no defaults from generation_config.json.
+        "logprobs-mode": "processed_logprobs",
+        "generation-config": "vllm",
+        "enable-sleep-mode": config.colocate and on_gpu,
+        "weight-transfer-config": '{"backend":"nccl"}' if broadcast and on_gpu else None,
+    }
+    # The routes that pause and reload exist only in this mode.
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    if not on_gpu:
+        env |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": HOST}
+    program = _module(config.python, "vllm.entrypoints.openai.api_server")
+    return Launch(program + _flags(flags), port, "/health", env)
+
+
+def _sglang(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
+    flags: dict[str, object] = {
+        "model-path": model,
+        "host": HOST,
+        "port": port,
+        "dtype": _dtype(config, on_gpu),
+        "context-length": config.context_length,
+        "tp-size": config.tensor_parallel,
+        "mem-fraction-static": _memory_fraction(config, on_gpu),
+        "enable-metrics": True,
+        "enable-memory-saver": config.colocate and on_gpu,
+        "enable-weights-cpu-backup": config.colocate and on_gpu,
+    }
+    if not on_gpu:
+        flags |= {
+            "device": "cpu",
+            "attention-backend": "torch_native",
+            "sampling-backend": "pytorch",
+            "grammar-backend": "none",
+            "disable-overlap-schedule": True,
+        }
+    env = {} if on_gpu else {"SGLANG_HOST_IP": HOST}
+    program = _module(config.python, "sglang.launch_server")
+    return Launch(program + _flags(flags), port, "/ready", env)
+
+
+def _dtype(config: EngineConfig, on_gpu: bool) -> str:
+    return "float32" if config.dtype == "auto" and not on_gpu else config.dtype
+
+
+def _memory_fraction(config: EngineConfig, on_gpu: bool) -> float | None:
+    return config.memory_fraction or (_SHARED_GPU_FRACTION if config.colocate and on_gpu else None)
+
+
+def _module(python: str | None, name: str) -> list[str]:
+    return [python or sys.executable, "-m", name]
+
+
+def _serve(service: str, port: int, python: str | None = None) -> list[str]:
+    return [*_module(python, "vigor_cli"), "serve", service, "--host", HOST, "--port", str(port)]
+
+
+def _flags(values: Mapping[str, object]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif value is not None and value is not False:
+            words += [f"--{name}", str(value)]
+    return words
+
+
+def _repeated(name: str, values: Iterable[str]) -> list[str]:
+    return [word for value in values for word in (f"--{name}", value)]

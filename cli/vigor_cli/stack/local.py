@@ -1,0 +1,179 @@
+"""Starts the services that a config gives no URL for, and watches them while the trainer runs."""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import httpx
+
+from vigor_cli.stack import launches
+from vigor_cli.stack.gpus import place, visible_gpus
+from vigor_cli.stack.launches import HOST, Launch
+from vigor_cli.stack.processes import Child, Family
+from vigor_proto import VigorError
+
+if TYPE_CHECKING:
+    from vigor_trainer.config import Config
+
+# A first start downloads the model, and vLLM compiles for minutes.
+START_TIMEOUT_S = 3600
+_POLL_S = 0.1
+
+
+@contextlib.contextmanager
+def local_stack(config: "Config", log_dir: Path) -> Iterator["LocalStack"]:
+    """Returns at once, while the services load."""
+    with _exit_on_sigterm(), contextlib.closing(Family()) as family:
+        stack = LocalStack(family, log_dir)
+        # An allocator that already runs has its own engines and verifiers.
+        stack.allocator_url = (
+            config.allocator.url[0] if config.allocator.url else stack.start(config)
+        )
+        yield stack
+
+
+class LocalStack:
+    allocator_url: str
+
+    def __init__(self, family: Family, log_dir: Path) -> None:
+        self._family = family
+        self._log_dir = log_dir
+        self._services: dict[Child, Launch] = {}
+        self._ports: set[int] = set()
+        self._trainer_gpus: list[str] = []
+
+    def start(self, config: "Config") -> str:
+        engines = config.engine.url or self._start_engines(config)
+        verifiers = config.verifier.url
+        if not verifiers:
+            launch = launches.verifier_launch(config.verifier, self._port(config.verifier.args))
+            verifiers = [self._start("verifier", launch)]
+        port = self._port(config.allocator.args)
+        launch = launches.allocator_launch(config.allocator, port, engines, verifiers)
+        return self._start("allocator", launch)
+
+    def wait_ready(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        with httpx.Client(timeout=5, trust_env=False, verify=False) as http:
+            for child, launch in self._services.items():
+                while cause := _why_unready(http, launch):
+                    self.check()
+                    if time.monotonic() > deadline:
+                        raise VigorError(
+                            f"the {child.name} is not ready after {START_TIMEOUT_S} s: {cause} "
+                            f"(its log is {child.log})"
+                        )
+                    time.sleep(2 * _POLL_S)
+
+    def check(self) -> None:
+        for child in self._services:
+            if child.process.poll() is not None:
+                raise VigorError(child.obituary())
+
+    def run(self, command: Sequence[str], env: Mapping[str, str], processes: int = 1) -> int:
+        """Runs the trainer's ranks, with torchrun's variables, until they end or one fails."""
+        shared = {
+            **launches.gpu_variables(self._trainer_gpus),
+            **_thread_variables(processes),
+            "MASTER_ADDR": HOST,
+            "MASTER_PORT": str(self._port([])),
+            "WORLD_SIZE": str(processes),
+            "LOCAL_WORLD_SIZE": str(processes),
+            **env,
+        }
+        ranks = [
+            self._family.start(
+                f"trainer's rank {rank}", command, shared | {"RANK": rank, "LOCAL_RANK": rank}
+            )
+            for rank in map(str, range(processes))
+        ]
+        try:
+            return self._wait_for(ranks)
+        finally:
+            self._family.stop(ranks, grace_s=5)
+
+    def _wait_for(self, ranks: list[Child]) -> int:
+        while True:
+            self.check()
+            codes = [rank.process.poll() for rank in ranks]
+            for rank, code in zip(ranks, codes, strict=True):
+                # One that exits has said why; one that a signal killed could not.
+                if code and code < 0:
+                    raise VigorError(rank.obituary())
+            if any(codes) or None not in codes:
+                return next(filter(None, codes), 0)
+            time.sleep(_POLL_S)
+
+    def _start_engines(self, config: "Config") -> list[str]:
+        engine = config.engine
+        placement = place(engine, config.trainer.processes, visible_gpus())
+        self._trainer_gpus = placement.trainer
+        return [
+            self._start(
+                f"engine {number}" if engine.replicas > 1 else "engine",
+                launches.engine_launch(engine, config.model.name, self._port(engine.args), gpus),
+            )
+            for number, gpus in enumerate(placement.engines, 1)
+        ]
+
+    def _start(self, name: str, launch: Launch) -> str:
+        self._log_dir.mkdir(parents=True, exist_ok=True)
+        log = self._log_dir / f"{name.replace(' ', '-')}.log"
+        self._services[self._family.start(name, launch.command, launch.env, log)] = launch
+        return launch.url
+
+    def _port(self, arguments: list[str]) -> int:
+        """The `--port` among a user's arguments, or else a free one."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--port", type=int, default=0)
+        wanted = parser.parse_known_args(arguments)[0].port
+        while True:
+            try:
+                with socket.create_server((HOST, wanted)) as probe:
+                    port: int = probe.getsockname()[1]
+            except (OSError, OverflowError):
+                raise VigorError(f"port {wanted} is already in use, or not allowed") from None
+            if port not in self._ports:
+                self._ports.add(port)
+                return port
+            if wanted:
+                raise VigorError(f"port {wanted} is given to two servers")
+
+
+def _why_unready(http: httpx.Client, launch: Launch) -> str | None:
+    try:
+        response = http.get(launch.url + launch.ready_path)
+    except httpx.TransportError:
+        return "it does not answer"
+    return None if response.is_success else response.text[:300] or str(response.status_code)
+
+
+def _thread_variables(processes: int) -> dict[str, str]:
+    """Ranks that each took every core would only slow one another."""
+    if processes == 1 or "OMP_NUM_THREADS" in os.environ:
+        return {}
+    return {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Unwinds as Ctrl-C does, so that the children get their turn to stop cleanly."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
