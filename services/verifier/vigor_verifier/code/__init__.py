@@ -1,0 +1,1 @@
+"""Judges Python solutions against their tests, in the sandbox."""

@@ -1,0 +1,101 @@
+"""Finds the program in a completion, in one pass over its lines."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PYTHON_TAGS = frozenset({"python", "python3", "py", "py3"})
+# Models also open a fence at the end of a sentence, and write on after they close one.
+_OPENING = re.compile(r"([^`~]*+)(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)([^`]*+)")
+_CLOSING = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)(?![\w'\"])")
+_FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+\n", re.MULTILINE)
+
+
+class _Fence(NamedTuple):
+    mark: str
+    tag: str
+    indent: int
+    lines: list[str]
+
+
+def extract_program(completion: str, prefix: str = "") -> str:
+    """The last `python` fence, else the last untagged one, else the whole text."""
+    text = completion.removeprefix("\ufeff").replace("\r\n", "\n")
+    best, code = 0, text
+    for fence, is_closed in _fences(text):
+        kind = 2 if fence.tag in _PYTHON_TAGS else 0 if fence.tag else 1
+        # A fence that was cut off counts only if no whole one of its kind exists.
+        if kind and (rank := 2 * kind + is_closed) >= best:
+            best, code = rank, _dedented(fence)
+    if not prefix or not code.strip():
+        return code
+    # Python accepts these imports only at the very top.
+    return "".join(_FUTURE_IMPORT.findall(code)) + _joined(prefix, _FUTURE_IMPORT.sub("", code))
+
+
+def _joined(prefix: str, code: str) -> str:
+    return prefix + code if prefix.endswith("\n") else f"{prefix}\n{code}"
+
+
+def _fences(text: str) -> Iterator[tuple[_Fence, bool]]:
+    """Each fence, and whether it was closed."""
+    fence = None
+    for line in text.split("\n"):
+        if fence is None:
+            fence = _opened_by(line)
+        elif _closes(line, fence):
+            yield fence, True
+            fence = None
+        elif (inner := _opened_by(line)) and _restarts(line, inner, fence):
+            yield _cut_short(fence)
+            fence = inner
+        else:
+            fence.lines.append(line)
+    if fence:
+        yield _cut_short(fence)
+
+
+def _opened_by(line: str) -> _Fence | None:
+    if not (match := _OPENING.fullmatch(line)):
+        return None
+    before, mark, tag, after = match.groups()
+    if not before.strip():
+        return _Fence(mark, tag.lower(), len(before), [])
+    return None if after.strip() or "~" in mark else _Fence(mark, tag.lower(), 0, [])
+
+
+def _closes(line: str, fence: _Fence) -> bool:
+    match = _CLOSING.match(line)
+    return bool(
+        match and _is_level_with(fence, len(match[1]), match[2]) and not _names_python(line)
+    )
+
+
+def _names_python(line: str) -> bool:
+    return line.strip("`~ \t").lower() in _PYTHON_TAGS
+
+
+def _restarts(line: str, inner: _Fence, fence: _Fence) -> bool:
+    """A `python` fence inside another means that the first was never closed."""
+    is_alone = _names_python(line) or (inner.tag in _PYTHON_TAGS and "</think>" in line)
+    return is_alone and _is_level_with(fence, inner.indent, inner.mark)
+
+
+def _is_level_with(fence: _Fence, indent: int, mark: str) -> bool:
+    """Not so for a fence quoted in a docstring, or inside a longer mark."""
+    return indent < fence.indent + 4 and mark.startswith(fence.mark)
+
+
+def _cut_short(fence: _Fence) -> tuple[_Fence, bool]:
+    """A fence with no closing line may have its mark at the end of its last line of code."""
+    for number, line in enumerate(fence.lines):
+        if line.rstrip().endswith(fence.mark):
+            last = line.rstrip().removesuffix(fence.mark)
+            return fence._replace(lines=[*fence.lines[:number], last]), True
+    return fence, False
+
+
+def _dedented(fence: _Fence) -> str:
+    """A fence in a list item is indented as a whole."""
+    indented = all(not line[: fence.indent].strip() for line in fence.lines)
+    return "".join(line[fence.indent if indented else 0 :] + "\n" for line in fence.lines)

@@ -1,0 +1,261 @@
+"""The service's side of the sandbox: starts workers, lends them out, and replaces broken ones."""
+
+import asyncio
+import contextlib
+import logging
+import marshal
+import os
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from vigor_verifier.sandbox import scratch
+from vigor_verifier.sandbox.protocol import (
+    MAX_MESSAGE_BYTES,
+    MB,
+    Ending,
+    Limits,
+    Program,
+    SandboxError,
+)
+from vigor_verifier.sandbox.syscalls import syscall, this_architecture
+
+_log = logging.getLogger(__name__)
+_MFD_CLOEXEC = 1
+_GRACE_S = 30
+
+# The package's folder leaves the path again, or programs could read it.
+_BOOT = """
+import sys
+sys.path.append(sys.argv.pop(1))
+from vigor_verifier.sandbox.worker import main
+sys.path.pop()
+main()
+"""
+_VARIABLES = {
+    "LC_ALL": "C.UTF-8",
+    "PYTHONUTF8": "1",
+    # The order of a set of strings, and so a verdict, is then the same on every worker.
+    "PYTHONHASHSEED": "0",
+    # Threads and their heaps reserve address space, which counts against the memory limit.
+    "MALLOC_ARENA_MAX": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+}
+# Some installations of Python do not start without these.
+_INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME")
+_SELF_TEST = """
+import os, socket, textwrap
+open("file", "w").close()
+for forbidden in (lambda: os.listdir("/"), socket.socket):
+    try:
+        forbidden()
+    except PermissionError:
+        print("denied")
+"""
+
+
+class Outcome(NamedTuple):
+    """The streams are cut at the output limit. The program wrote them, so trust none."""
+
+    ending: Ending
+    stdout: bytes
+    stderr: bytes
+    report: bytes
+
+
+class _Process:
+    """One warm interpreter. It ends when its socket closes, as it does if the service dies."""
+
+    def __init__(self, scratch_root: Path | None) -> None:
+        self._serial = 0
+        self._folder = _make_scratch_folder(scratch_root)
+        with contextlib.ExitStack() as undo:
+            undo.callback(scratch.remove, self._folder)
+            self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            undo.enter_context(self._socket)
+            with theirs:
+                self._process = _spawn(theirs.fileno(), self._folder)
+            undo.pop_all()
+        self._socket.setblocking(False)
+
+    async def run(self, limits: Limits, files: list[int]) -> Ending:
+        self._serial += 1
+        socket.send_fds(self._socket, [marshal.dumps((self._serial, tuple(limits)))], files)
+        try:
+            async with asyncio.timeout(limits.stall_s + _GRACE_S):
+                while True:
+                    serial, ending = marshal.loads(await self._receive())
+                    # Any other is the end of a cancelled run.
+                    if serial == self._serial:
+                        return Ending(*ending)
+        except asyncio.CancelledError:
+            with contextlib.suppress(OSError):
+                self._socket.send(b"cancel")
+            raise
+
+    async def _receive(self) -> bytes:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._socket.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self._socket.fileno())
+        if message := self._socket.recv(MAX_MESSAGE_BYTES):
+            return message
+        raise SandboxError("a sandbox worker died")
+
+    def stop(self) -> None:
+        self._socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=1)
+        self._process.kill()
+        self._process.wait()
+        scratch.remove(self._folder)
+
+
+def _spawn(channel: int, folder: str) -> "subprocess.Popen[bytes]":
+    packages = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        packages.insert(0, site.getusersitepackages())
+    root = Path(__file__).parents[2]
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return subprocess.Popen(
+        [sys.executable, "-SPB", "-c", _BOOT, root, str(channel), folder, *packages],
+        env={**_VARIABLES, **inherited, "HOME": folder, "TMPDIR": folder},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[channel],
+        # Out of reach of Ctrl-C and of a kill of the service's group, so that it can clean up.
+        start_new_session=True,
+    )
+
+
+def _make_scratch_folder(root: Path | None) -> str:
+    # Under a read-only root, a container still has /dev/shm.
+    candidates = [root] if root else [Path(os.environ.get("TMPDIR", "/tmp")), Path("/dev/shm")]
+    for candidate in candidates:
+        with contextlib.suppress(OSError):
+            return tempfile.mkdtemp(prefix="vigor-sandbox-", dir=candidate.absolute())
+    tried = " or ".join(map(str, candidates))
+    raise SandboxError(f"cannot make a scratch folder in {tried}; set --scratch-dir")
+
+
+def _memory_file(stack: contextlib.ExitStack, content: bytes = b"") -> int:
+    file = syscall("memfd_create", b"sandbox", _MFD_CLOEXEC)
+    stack.callback(os.close, file)
+    written = 0
+    while written < len(content):
+        written += os.pwrite(file, memoryview(content)[written:], written)
+    return file
+
+
+def _read(file: int, most_bytes: int) -> bytes:
+    return os.pread(file, min(os.fstat(file).st_size, most_bytes), 0)
+
+
+class Worker:
+    """Runs one program at a time. Its process starts when it is first needed."""
+
+    def __init__(self, scratch_root: Path | None, runs: Counter) -> None:
+        self._scratch_root = scratch_root
+        self._runs = runs
+        self._process: _Process | None = None
+
+    async def run(self, program: Program, limits: Limits, stdin: bytes = b"") -> Outcome:
+        """Raises `SandboxError` if the sandbox fails, and fails again in a new process."""
+        try:
+            return await self._attempt(program, limits, stdin)
+        except SandboxError as error:
+            _log.warning("replacing a sandbox worker", extra={"cause": str(error)})
+            return await self._attempt(program, limits, stdin)
+
+    async def _attempt(self, program: Program, limits: Limits, stdin: bytes) -> Outcome:
+        try:
+            outcome = await self._exchange(program, limits, stdin)
+            if outcome.ending.cause == "fault":
+                raise SandboxError(outcome.ending.fault)
+        except (OSError, SandboxError) as error:
+            self._runs.labels("fault").inc()
+            await self.stop()
+            raise SandboxError(str(error) or "a sandbox worker stopped answering") from error
+        self._runs.labels(outcome.ending.cause).inc()
+        return outcome
+
+    async def _exchange(self, program: Program, limits: Limits, stdin: bytes) -> Outcome:
+        self._process = self._process or _Process(self._scratch_root)
+        with contextlib.ExitStack() as stack:
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            stack.callback(os.close, nowhere)
+            outputs = [
+                _memory_file(stack) if is_kept else nowhere
+                for is_kept in (program.is_script, program.keep_stderr, True)
+            ]
+            job = _memory_file(stack, marshal.dumps(tuple(program)))
+            ending = await self._process.run(limits, [_memory_file(stack, stdin), *outputs, job])
+            return Outcome(ending, *(_read(file, limits.output_bytes) for file in outputs))
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            await asyncio.to_thread(process.stop)
+
+
+class Pool:
+    def __init__(self, size: int, scratch_root: Path | None, registry: CollectorRegistry) -> None:
+        self.refusal: str | None = "the sandbox has not started"
+        """Why no program can run here, if none can."""
+        self.waiting = 0
+        prefix = "vigor_verifier_sandbox"
+        runs = Counter(f"{prefix}_runs", "Runs, by what ended them.", ["cause"], registry=registry)
+        self._workers = [Worker(scratch_root, runs) for _ in range(size)]
+        self._idle = list(self._workers)
+        self._turns = asyncio.Semaphore(size)
+        for name, meaning, read in (
+            ("workers", "Programs that can run at once.", lambda: 0 if self.refusal else size),
+            ("busy", "Programs running.", lambda: size - len(self._idle)),
+            ("waiting", "Programs waiting for a worker.", lambda: self.waiting),
+        ):
+            Gauge(f"{prefix}_{name}", meaning, registry=registry).set_function(read)
+
+    async def start(self) -> None:
+        """Runs one program, to learn whether the sandbox holds on this machine."""
+        try:
+            this_architecture()
+            outcome = await self._idle[-1].run(Program(_SELF_TEST), Limits(10, 256 * MB, MB))
+            if outcome.stdout.split() != [b"denied"] * 2:
+                report = outcome.report[1:].decode(errors="replace")
+                raise SandboxError(f"the sandbox failed its self-test ({report or outcome.ending})")
+            self.refusal = None
+        except SandboxError as error:
+            self.refusal = f"code tasks are refused: {error}"
+            _log.warning(self.refusal)
+
+    async def stop(self) -> None:
+        self.refusal = "the verifier is stopping"
+        await asyncio.gather(*(worker.stop() for worker in self._workers))
+
+    @contextlib.asynccontextmanager
+    async def borrow(self) -> AsyncIterator[Worker]:
+        """Waits for a worker, first come first served."""
+        self.waiting += 1
+        try:
+            await self._turns.acquire()
+        finally:
+            self.waiting -= 1
+        # The last one used, so that a light load keeps few processes.
+        worker = self._idle.pop()
+        try:
+            if self.refusal:
+                raise SandboxError(self.refusal)
+            yield worker
+        finally:
+            self._idle.append(worker)
+            self._turns.release()

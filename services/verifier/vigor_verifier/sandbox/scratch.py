@@ -1,0 +1,67 @@
+"""The one folder that a program may write, and how much of it the program has used."""
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+
+from vigor_verifier.sandbox.protocol import MAX_FILE_BYTES, MAX_SCRATCH_ENTRIES
+
+_BLOCK_BYTES = 512
+
+
+class Usage:
+    """Holds every file that it sees, since a deleted one takes space while it is open or mapped.
+
+    Measured before each call that adds or removes a name, it misses none.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._held: dict[int, int] = {}
+
+    def is_over_limit(self) -> bool:
+        for parent, name, inode in _entries(self._folder):
+            if inode not in self._held:
+                with contextlib.suppress(FileNotFoundError):
+                    self._held[inode] = os.open(name, os.O_PATH, dir_fd=parent)
+            if len(self._held) > MAX_SCRATCH_ENTRIES:
+                return True
+        blocks = sum(os.fstat(file).st_blocks for file in self._held.values())
+        return blocks * _BLOCK_BYTES > MAX_FILE_BYTES
+
+    def release(self) -> None:
+        while self._held:
+            os.close(self._held.popitem()[1])
+
+
+def empty(folder: str) -> None:
+    for parent, name, _ in _entries(folder):
+        try:
+            os.unlink(name, dir_fd=parent)
+        except IsADirectoryError:
+            os.rmdir(name, dir_fd=parent)
+
+
+def remove(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        empty(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _entries(folder: str, parent: int | None = None) -> Iterator[tuple[int, str, int]]:
+    """The parent, name and inode of all beneath a folder, children first. None is a link."""
+    try:
+        # A program can make a folder that even its owner may not list.
+        os.chmod(folder, stat.S_IRWXU, dir_fd=parent)
+        opened = os.open(folder, os.O_DIRECTORY, dir_fd=parent)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    try:
+        for entry in list(os.scandir(opened)):
+            if entry.is_dir(follow_symlinks=False):
+                yield from _entries(entry.name, opened)
+            yield opened, entry.name, entry.inode()
+    finally:
+        os.close(opened)

@@ -1,0 +1,167 @@
+"""The warm interpreter. For each run it forks, confines the fork, and supervises it."""
+
+import contextlib
+import ctypes
+import gc
+import marshal
+import math
+import os
+import resource
+import signal
+import site
+import socket
+import struct
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from vigor_verifier.sandbox import landlock, program, scratch, seccomp
+from vigor_verifier.sandbox.protocol import (
+    MAX_FILE_BYTES,
+    MAX_MESSAGE_BYTES,
+    MAX_OPEN_FILES,
+    Ending,
+    Limits,
+    Program,
+    SandboxError,
+)
+from vigor_verifier.sandbox.supervisor import Supervisor
+from vigor_verifier.sandbox.syscalls import syscall
+
+_USUAL_IMPORTS = """
+    array bisect cmath collections copy dataclasses datetime decimal enum fractions functools heapq
+    io itertools json math operator queue random re statistics string threading time typing
+"""
+_FILES_A_RUN = 5
+"""Standard input, output and error, the report, and the program."""
+_OUR_STACK_FRAMES = 10
+_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
+_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_DAC_CAPABILITIES = 0b110
+
+
+def main() -> None:
+    passed, folder, *package_folders = sys.argv[1:]
+    # Moved to the lowest free number, so that a fork knows which descriptors to close.
+    service = socket.socket(fileno=os.dup(int(passed)))
+    os.close(int(passed))
+    try:
+        _warm_up(folder, package_folders)
+        with contextlib.suppress(ConnectionError):
+            _serve(service, folder)
+    finally:
+        scratch.remove(folder)
+
+
+def _warm_up(folder: str, package_folders: list[str]) -> None:
+    """Makes this look like a fresh `python main.py` with the usual modules already imported."""
+    sys.path.extend(package_folders)
+    sys.argv = ["main.py"]
+    sys.setrecursionlimit(sys.getrecursionlimit() + _OUR_STACK_FRAMES)
+    site.setquit()
+    os.chdir(folder)
+    for name in _USUAL_IMPORTS.split():
+        import_module(name)
+    # Recursion through C, as with `functools.cache`, needs more than the usual 8 MB of stack.
+    _, most_stack = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (most_stack, most_stack))
+    # When memory runs out, the kernel should pick a program over the service or a trainer.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _serve(service: socket.socket, folder: str) -> None:
+    forker = None
+    while True:
+        message, files, _, _ = socket.recv_fds(service, MAX_MESSAGE_BYTES, _FILES_A_RUN)
+        if not message:
+            return
+        if not files:
+            continue  # A cancellation, whose run is over.
+        serial, limits = marshal.loads(message)
+        try:
+            forker = forker or _Forker(folder)
+            ending = forker.run(Limits(*limits), files, service.fileno())
+        except (OSError, SandboxError) as error:
+            ending = Ending("fault", fault=str(error))
+        for file in files:
+            os.close(file)
+        service.send(marshal.dumps((serial, tuple(ending))))
+
+
+class _Forker:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._pid = os.getpid()
+        _drop_privileges()
+        self._ruleset = landlock.build_ruleset(folder)
+        self._filter = seccomp.Filter()
+        own_pages = int(Path("/proc/self/statm").read_text().split()[0])
+        self._own_bytes = own_pages * resource.getpagesize()
+        sys.path.insert(0, folder)
+        # A fork's collections then leave our objects alone, and copy none of their pages.
+        gc.freeze()
+
+    def run(self, limits: Limits, files: list[int], service: int) -> Ending:
+        if not os.access(self._folder, os.W_OK):
+            raise SandboxError(f"the scratch folder {self._folder} has been removed")
+        from_fork, to_worker = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with from_fork:
+            with to_worker:
+                if (pid := os.fork()) == 0:
+                    self._become_program(limits, files, to_worker)
+            # The listener is the proof that the fork is confined.
+            fault, listeners, _, _ = socket.recv_fds(from_fork, MAX_MESSAGE_BYTES, 1)
+        if not listeners:
+            os.waitpid(pid, 0)
+            raise SandboxError(f"cannot confine a program: {fault.decode() or 'it was killed'}")
+        try:
+            return Supervisor(pid, limits, files[1:4], self._folder).run(listeners[0], service)
+        finally:
+            os.close(listeners[0])
+
+    def _become_program(self, limits: Limits, files: list[int], worker: socket.socket) -> NoReturn:
+        exit_code, leave = 1, os._exit
+        try:
+            try:
+                *streams, job = files
+                wanted = Program(*marshal.loads(os.pread(job, os.fstat(job).st_size, 0)))
+                for number, file in enumerate(streams):
+                    os.dup2(file, number)
+                socket.send_fds(worker, [b"confined"], [self._confine(limits)])
+            except Exception as error:
+                worker.send(str(error).encode())
+                raise
+            os.closerange(program.REPORT_FD + 1, MAX_OPEN_FILES)
+            exit_code = program.run(wanted, limits.memory_bytes)
+        finally:
+            leave(exit_code)
+
+    def _confine(self, limits: Limits) -> int:
+        syscall("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != self._pid:
+            raise SandboxError("the worker has gone")
+        _limit(resource.RLIMIT_AS, self._own_bytes + limits.memory_bytes)
+        _limit(resource.RLIMIT_FSIZE, MAX_FILE_BYTES)
+        _limit(resource.RLIMIT_NOFILE, MAX_OPEN_FILES)
+        # The supervisor keeps time. This holds if the supervisor is stopped.
+        _limit(resource.RLIMIT_CPU, math.ceil(limits.time_s) + 2)
+        landlock.enforce(self._ruleset)
+        return self._filter.enforce()
+
+
+def _limit(kind: int, most: int) -> None:
+    _, hard = resource.getrlimit(kind)
+    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+    resource.setrlimit(kind, (most, most))
+
+
+def _drop_privileges() -> None:
+    """Root keeps only its right to pass file modes, as Python may lie in another user's home."""
+    syscall("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    sets = ctypes.create_string_buffer(24)
+    syscall("capget", _CAPABILITY_HEADER, sets)
+    kept = struct.unpack_from("I", sets)[0] & _DAC_CAPABILITIES
+    syscall("capset", _CAPABILITY_HEADER, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    _limit(resource.RLIMIT_CORE, 0)
