@@ -1,8 +1,12 @@
 """Pure decisions: strategies, selectors, filters and advantages."""
 
 from vigor_core.advantages import is_mixed
+from vigor_core.audit import audit_of
+from vigor_core.curriculum import Choice, Curriculum, Visit
+from vigor_core.dealing import deal
 from vigor_core.keys import slot_seed
-from vigor_core.planning import plan
+from vigor_core.planning import ScoredGroup, Wanted, allocate, plan
+from vigor_core.recipe import Recipe
 from vigor_core.replay import ClosedGroup, Replay, Slot
 from vigor_core.rules import Rules
 from vigor_core.settings import SettingsError
@@ -10,15 +14,24 @@ from vigor_core.strategy import Cost, Round, Strategy
 from vigor_core.tally import Tally
 
 __all__ = [
+    "Choice",
     "ClosedGroup",
     "Cost",
+    "Curriculum",
+    "Recipe",
     "Replay",
     "Round",
     "Rules",
+    "ScoredGroup",
     "SettingsError",
     "Slot",
     "Strategy",
     "Tally",
+    "Visit",
+    "Wanted",
+    "allocate",
+    "audit_of",
+    "deal",
     "is_mixed",
     "plan",
     "slot_seed",

@@ -22,32 +22,21 @@ class Priors(ABC):
     @abstractmethod
     def prior(self, prompt_id: str) -> Prior | None: ...
 
-    def retired(self, prompt_id: str) -> bool:
-        """Whether the prompt has left the data set for good."""
-        return False
+
+def add_decayed(records: dict[str, Any], visits: Visits, decay: float) -> None:
+    """Count wins and losses. Each visit fades the earlier ones, since the policy has moved on."""
+    for prompt_id, correct in visits.items():
+        wins, losses = records.get(prompt_id, (0.0, 0.0))
+        won = sum(correct)
+        records[prompt_id] = [decay * wins + won, decay * losses + len(correct) - won]
 
 
 class DecayedCounts(Priors):
-    """Wins and losses. Each visit fades the earlier ones, since the policy has moved on."""
-
-    def __init__(self, decay: float = 0.7) -> None:
-        super().__init__()
-        self._decay = decay
-
-    def counts(self, prompt_id: str) -> tuple[float, float]:
-        wins, losses = self.records.get(prompt_id, (0.0, 0.0))
-        return wins, losses
-
     def observe(self, visits: Visits) -> None:
-        for prompt_id, correct in visits.items():
-            wins, losses = self.counts(prompt_id)
-            self.records[prompt_id] = [
-                self._decay * wins + sum(correct),
-                self._decay * losses + len(correct) - sum(correct),
-            ]
+        add_decayed(self.records, visits, decay=0.7)
 
     def prior(self, prompt_id: str) -> Prior | None:
-        wins, losses = self.counts(prompt_id)
-        if wins + losses == 0:
+        if prompt_id not in self.records:
             return None
+        wins, losses = self.records[prompt_id]
         return Prior(mean_reward=wins / (wins + losses), rollouts=wins + losses)

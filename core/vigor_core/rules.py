@@ -60,6 +60,8 @@ class Rules:
 
     def cost(self, prompts: int) -> Cost:
         """The most that a batch can ask for. Raises `SettingsError` if that is past a limit."""
+        if prompts < 1:
+            raise refusal("prompts", "a batch needs at least one prompt")
         cost = self.strategy.cost(prompts)
         if cost.largest_group > MAX_ROLLOUTS_PER_PROMPT:
             raise refusal(

@@ -5,8 +5,9 @@ a replay can resume from any round, on real rewards or on guessed ones.
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +20,7 @@ from vigor_proto.limits import MAX_ROLLOUTS_PER_BATCH
 
 MAX_ROUNDS = 256
 Rounds = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+Return = Literal["at_once", "next_epoch", "never"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Strategy(Settings):
     def priors(self) -> Priors:
         """What a caller should remember between batches, to give each prompt its `prior`."""
         return DecayedCounts()
+
+    def after_drop(self, correct: Sequence[bool]) -> Return:
+        """When a caller should offer a dropped prompt again."""
+        return "next_epoch"
 
 
 class Budgeted(Strategy):

@@ -1,0 +1,52 @@
+"""GRESO (arXiv 2506.02177)."""
+
+from typing import ClassVar
+
+from vigor_core.priors import Visits
+from vigor_core.selectors.selector import ALL_CORRECT, ALL_WRONG, MIXED, Pool, Selector, kind_of
+from vigor_core.settings import Share
+
+_RATE_NAMES = {ALL_CORRECT: "easy", ALL_WRONG: "hard"}
+_FIRST_RATE, _LEAST_RATE, _MOST_RATE, _RATE_STEP = 0.5, 0.05, 0.95, 0.01
+_LEAST_CHANCE = 0.01
+
+
+class Greso(Selector):
+    """Skips a prompt the more often, the longer its run of all-correct or all-wrong visits."""
+
+    name: ClassVar[str] = "greso"
+
+    easy_share: Share = 0.25 / 3
+    """The share of all-correct groups that skipping steers towards."""
+    hard_share: Share = 0.5 / 3
+    """The same for all-wrong groups."""
+
+    def select(self, pool: Pool, count: int) -> list[str]:
+        random = pool.random()
+        taken: list[str] = []
+        skipped: list[str] = []
+        for prompt_id in pool.stream.walk():
+            skip = random.random() < self.skip_chance(pool, prompt_id)
+            (skipped if skip else taken).append(prompt_id)
+            if len(taken) == count:
+                break
+        return taken + skipped[: count - len(taken)]
+
+    def skip_chance(self, pool: Pool, prompt_id: str) -> float:
+        kind, run = pool.records.get(prompt_id, (MIXED, 0))
+        if kind == MIXED:
+            return 0.0
+        rate = pool.shared.get(_RATE_NAMES[kind], _FIRST_RATE)
+        return 1 - max(float(rate**run), _LEAST_CHANCE)
+
+    def observe(self, pool: Pool, visits: Visits) -> None:
+        kinds = [kind_of(correct) for correct in visits.values()]
+        for prompt_id, kind in zip(visits, kinds, strict=True):
+            earlier, run = pool.records.get(prompt_id, (MIXED, 0))
+            pool.records[prompt_id] = [kind, run + 1 if kind == earlier else 1]
+        if pool.stream.epoch == 0:
+            return
+        for kind, target in ((ALL_CORRECT, self.easy_share), (ALL_WRONG, self.hard_share)):
+            rate = pool.shared.get(_RATE_NAMES[kind], _FIRST_RATE)
+            rate += -_RATE_STEP if kinds.count(kind) / len(kinds) >= target else _RATE_STEP
+            pool.shared[_RATE_NAMES[kind]] = min(max(rate, _LEAST_RATE), _MOST_RATE)
