@@ -115,6 +115,8 @@ class TrainerConfig(Strict):
     """Train low-rank adapters only. Engines and the saved model get them merged in."""
     max_logprob_gap: float = Field(0.5, gt=0)
     """Stop if the engine's and the trainer's logprobs differ by more than this on average."""
+    max_loss: float = Field(1e4, gt=0)
+    """Stop if the loss is further than this from 0."""
 
 
 class LearningConfig(Strict):
