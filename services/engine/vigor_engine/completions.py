@@ -1,0 +1,130 @@
+"""`/v1/completions`: a request becomes samples, and finished samples become vLLM's reply."""
+
+import math
+import secrets
+import time
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from vigor_engine.engine import Engine
+from vigor_engine.sample import Distribution, FinishReason, Sample, Stops
+from vigor_engine.scheduler import GenerationError
+from vigor_engine.text import check_vocabulary, tokenize
+from vigor_engine.wire import CompletionRequest, TokenizeRequest
+from vigor_service.problems import ProblemError
+
+Json = dict[str, Any]
+
+_MOST_TOKENS_SCORED = 2048
+# Dividing by less overflows; vLLM draws the same line.
+_LEAST_TEMPERATURE = 1e-5
+
+
+async def complete(engine: Engine, request: CompletionRequest) -> Json:
+    prompt = await _prompt(engine, request)
+    samples = _samples(engine, request, prompt)
+    async with engine.admission():
+        if fault := engine.fault():
+            raise ProblemError(503, fault)
+        try:
+            scores = None if request.prompt_logprobs is None else await _score(engine, prompt)
+            reasons = await engine.generate(samples)
+        except GenerationError as error:
+            raise ProblemError(500, str(error)) from error
+    shared = {
+        "prompt_logprobs": scores,
+        "prompt_token_ids": prompt if request.return_token_ids else None,
+    }
+    generated = sum(len(sample.draws) for sample in samples)
+    return {
+        "id": f"cmpl-{secrets.token_hex(8)}",
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": engine.name,
+        "choices": [
+            {"index": index, **_choice(engine, request, sample, reason), **shared}
+            for index, (sample, reason) in enumerate(zip(samples, reasons, strict=True))
+        ],
+        "usage": {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": generated,
+            "total_tokens": len(prompt) + generated,
+        },
+    }
+
+
+async def _prompt(engine: Engine, request: CompletionRequest) -> list[int]:
+    prompt = request.prompt
+    if isinstance(prompt, str):
+        text = TokenizeRequest(prompt=prompt, add_special_tokens=request.add_special_tokens)
+        prompt = await tokenize(engine.tokenizer, text)
+    context = engine.runner.context_length
+    if not prompt:
+        raise ProblemError(400, "the prompt is empty")
+    if len(prompt) >= context:
+        raise ProblemError(
+            400, f"a prompt of {len(prompt)} tokens leaves no room in the context of {context}"
+        )
+    if request.prompt_logprobs is not None and len(prompt) > _MOST_TOKENS_SCORED:
+        raise ProblemError(400, f"prompt_logprobs takes at most {_MOST_TOKENS_SCORED} tokens")
+    check_vocabulary(prompt, engine.vocab_size)
+    return prompt
+
+
+def _samples(engine: Engine, request: CompletionRequest, prompt: list[int]) -> list[Sample]:
+    room = engine.runner.context_length - len(prompt)
+    ends = frozenset() if request.ignore_eos else engine.end_tokens
+    stops = Stops(
+        max_tokens=min(request.max_tokens or room, room),
+        token_ids=ends.union(request.stop_token_ids),
+        strings=request.stop,
+        decode=partial(engine.tokenizer.decode, skip_special_tokens=request.skip_special_tokens),
+    )
+    temperature = request.temperature if request.temperature >= _LEAST_TEMPERATURE else 0
+    distribution = Distribution(temperature, request.top_k, request.top_p, request.min_p)
+    seeds = [None if request.seed is None else request.seed + i for i in range(request.n)]
+    return [Sample(prompt, stops, distribution, seed, request.logprobs or 0) for seed in seeds]
+
+
+async def _score(engine: Engine, prompt: list[int]) -> list[Json | None]:
+    scores = await engine.score(prompt)
+    if not all(math.isfinite(logprob) for logprob, _ in scores):
+        raise GenerationError("the model's logits are not finite")
+    entries: list[Json | None] = [
+        {str(token): {"logprob": logprob, "rank": rank, "decoded_token": engine.piece(token)}}
+        for token, (logprob, rank) in zip(prompt[1:], scores, strict=True)
+    ]
+    return [None, *entries]
+
+
+def _choice(
+    engine: Engine, request: CompletionRequest, sample: Sample, reason: FinishReason
+) -> Json:
+    return {
+        "text": _text(sample, request.include_stop_str_in_output),
+        "token_ids": sample.completion if request.return_token_ids else None,
+        "logprobs": None if request.logprobs is None else _logprobs(engine, sample),
+        "finish_reason": reason,
+        "stop_reason": None if sample.stopped_by in engine.end_tokens else sample.stopped_by,
+    }
+
+
+def _text(sample: Sample, include_stop: bool) -> str:
+    stop = sample.stopped_by
+    if isinstance(stop, str):
+        text = sample.stops.decode(sample.completion)
+        return text[: text.index(stop) + include_stop * len(stop)]
+    keep_last = stop is None or include_stop
+    return sample.stops.decode(sample.completion if keep_last else sample.completion[:-1])
+
+
+def _logprobs(engine: Engine, sample: Sample) -> Json:
+    pieces = [engine.piece(draw.token) for draw in sample.draws]
+    tops = [{draw.token: draw.logprob} | draw.likeliest for draw in sample.draws]
+    return {
+        "tokens": pieces,
+        "token_logprobs": [draw.logprob for draw in sample.draws],
+        "text_offset": list(accumulate(map(len, pieces), initial=0))[:-1],
+        "top_logprobs": [{engine.piece(token): p for token, p in top.items()} for top in tops],
+    }

@@ -1,0 +1,155 @@
+"""Runs all sequences in one forward pass, and no token that is already in the prefix tree."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from vigor_engine.attention import KeyValueCache, Pass, Span
+from vigor_engine.prefix_tree import Cursor, Node, PrefixTree, Tokens
+from vigor_engine.runner import Ready
+from vigor_engine.sample import Sample
+
+# A sample starts only if it and each running one can grow by this many tokens.
+_HEADROOM = 16
+# Rollouts of one prompt often begin alike, so the logits at their first tokens are kept.
+_OPENING_TOKENS = 6
+_KEPT_LOGITS_BYTES = 2**27
+
+
+@dataclass
+class _Plan:
+    """The tokens of the next pass."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    last_row: dict[Node, int] = field(default_factory=dict)
+
+    def add(self, cursor: Cursor) -> None:
+        size = len(cursor.node.tokens)
+        self.spans.append(Span(len(self.tokens), size, cursor.slots[: cursor.length]))
+        self.tokens += cursor.node.tokens
+        self.positions += range(cursor.length - size, cursor.length)
+        self.last_row[cursor.node] = len(self.tokens) - 1
+
+
+class PackedRunner:
+    def __init__(self, model: PreTrainedModel, context_length: int, capacity: int) -> None:
+        self.context_length = context_length
+        self.computed_tokens = 0
+        self.windows: set[int | None] = set()
+        """The sliding windows that the model's layers have asked for."""
+        self._model = model
+        self._capacity = capacity
+        self._block, self._pass_tokens = (256, 1024) if model.device.type == "cpu" else (32, 4096)
+        self.forget(free_memory=True)
+
+    def forget(self, *, free_memory: bool = False) -> None:
+        self._tree = PrefixTree(self._capacity)
+        self._cursors: dict[Sample, Cursor] = {}
+        self._kept_logits: OrderedDict[Node, torch.Tensor] = OrderedDict()
+        if free_memory:
+            self.cache = KeyValueCache(self._capacity)
+
+    def release(self, sample: Sample) -> None:
+        if cursor := self._cursors.pop(sample, None):
+            self._tree.release(cursor)
+
+    def step(self, samples: Sequence[Sample]) -> Ready:
+        self._admit(samples)
+        return self._already_known() or self._compute()
+
+    def logits(self, tokens: Sequence[int]) -> torch.Tensor:
+        count = len(tokens)
+        span = Span(0, count, np.arange(count, dtype=np.int32))
+        plan = _Plan(list(tokens), list(range(count)), [span])
+        return self._forward(plan, KeyValueCache(count), plan.positions)
+
+    def _admit(self, samples: Sequence[Sample]) -> None:
+        promised = 0
+        for sample in samples:
+            if sample not in self._cursors:
+                if self._cursors and self._tree.room < promised + len(sample.tokens) + _HEADROOM:
+                    return
+                most_tokens = sample.prompt_length + sample.stops.max_tokens
+                self._cursors[sample] = self._tree.start(most_tokens)
+            cursor = self._cursors[sample]
+            while (tokens := self._next(sample, cursor)) and self._tree.follow(cursor, tokens):
+                pass
+            promised += len(sample.tokens) - cursor.length + _HEADROOM
+
+    def _next(self, sample: Sample, cursor: Cursor) -> Tokens:
+        """The node after the cursor. Blocks lie on a fixed grid, whatever the cache holds."""
+        start = cursor.length
+        is_block = start % self._block == 0 and start + self._block < sample.prompt_length
+        return tuple(sample.tokens[start : start + (self._block if is_block else 1)])
+
+    def _already_known(self) -> Ready:
+        ready = []
+        for sample, cursor in self._cursors.items():
+            if cursor.length == len(sample.tokens) and cursor.node in self._kept_logits:
+                self._kept_logits.move_to_end(cursor.node)
+                ready.append((sample, self._kept_logits[cursor.node]))
+        return ready
+
+    def _compute(self) -> Ready:
+        plan = _Plan()
+        reached = {
+            sample: cursor.node
+            for sample, cursor in list(self._cursors.items())
+            if sample in self._cursors and self._extend(sample, cursor, plan)
+        }
+        tips = list(dict.fromkeys(reached.values()))
+        # A pass that only gets partway through a prompt still has to ask for some logits.
+        rows = self._forward(plan, self.cache, [plan.last_row[node] for node in tips] or [0])
+        logits = dict(zip(tips, rows, strict=False))
+        for sample, node in reached.items():
+            if len(sample.draws) < _OPENING_TOKENS and node not in self._kept_logits:
+                self._keep(node, logits[node])
+        return [(sample, logits[node]) for sample, node in reached.items()]
+
+    def _extend(self, sample: Sample, cursor: Cursor, plan: _Plan) -> bool:
+        """Plans the sample's missing tokens. Says whether the pass will give its next logits."""
+        while tokens := self._next(sample, cursor):
+            if self._tree.follow(cursor, tokens):
+                continue
+            if len(plan.tokens) >= self._pass_tokens or not self._make_room(sample, len(tokens)):
+                return False
+            self._tree.grow(cursor, tokens)
+            plan.add(cursor)
+        if cursor.node not in plan.last_row:
+            plan.add(cursor)  # Its keys are cached, but not its logits.
+        return True
+
+    def _make_room(self, sample: Sample, slots: int) -> bool:
+        """Takes slots from younger samples, which wait and are computed again."""
+        while self._tree.room < slots:
+            youngest = next(reversed(self._cursors))
+            if youngest is sample:
+                return False
+            self.release(youngest)
+        return True
+
+    def _keep(self, node: Node, logits: torch.Tensor) -> None:
+        self._kept_logits[node] = logits.clone()
+        if len(self._kept_logits) * logits.nbytes > _KEPT_LOGITS_BYTES:
+            self._kept_logits.popitem(last=False)
+
+    def _forward(self, plan: _Plan, cache: KeyValueCache, rows: list[int]) -> torch.Tensor:
+        device = self._model.device
+        packed_pass = Pass(plan.spans, cache, device)
+        output = self._model(
+            input_ids=torch.tensor([plan.tokens], device=device),
+            position_ids=torch.tensor([plan.positions], device=device),
+            logits_to_keep=torch.tensor(rows, device=device),
+            use_cache=False,
+            packed_pass=packed_pass,
+        )
+        self.computed_tokens += len(plan.tokens)
+        self.windows.update(packed_pass.buckets)
+        logits: torch.Tensor = output.logits[0]
+        return logits

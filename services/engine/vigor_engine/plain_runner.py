@@ -1,0 +1,67 @@
+"""Runs one sequence at a time with the model's own cache. Slow, but right for every model."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from vigor_engine.runner import Ready
+from vigor_engine.sample import Sample
+
+_MOST_RUNNING = 8
+_MOST_PROMPTS_KEPT = 16
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class _State(NamedTuple):
+    logits: torch.Tensor
+    cache: dict[str, Any]
+    """The keyword argument that lets the model go on from here. Empty if it has none."""
+
+
+class PlainRunner:
+    def __init__(self, model: PreTrainedModel, context_length: int) -> None:
+        self.context_length = context_length
+        self.computed_tokens = 0
+        self._model = model
+        self._states: dict[Sample, _State] = {}
+        self._prompts: OrderedDict[tuple[int, ...], _State] = OrderedDict()
+
+    def forget(self, *, free_memory: bool = False) -> None:
+        self._states.clear()
+        self._prompts.clear()
+
+    def release(self, sample: Sample) -> None:
+        self._states.pop(sample, None)
+
+    def step(self, samples: Sequence[Sample]) -> Ready:
+        for sample in samples[:_MOST_RUNNING]:
+            if state := self._states.get(sample):
+                new = sample.tokens[-1:] if state.cache else sample.tokens
+                self._states[sample] = self._forward(new, state.cache)
+            else:
+                self._states[sample] = copy.deepcopy(self._prompt(tuple(sample.tokens)))
+        return [(sample, state.logits) for sample, state in self._states.items()]
+
+    def logits(self, tokens: Sequence[int]) -> torch.Tensor:
+        logits: torch.Tensor = self._call(tokens, use_cache=False).logits[0]
+        return logits
+
+    def _prompt(self, tokens: tuple[int, ...]) -> _State:
+        self._prompts[tokens] = self._prompts.pop(tokens, None) or self._forward(tokens, {})
+        if len(self._prompts) > _MOST_PROMPTS_KEPT:
+            self._prompts.popitem(last=False)
+        return self._prompts[tokens]
+
+    def _forward(self, tokens: Sequence[int], cache: dict[str, Any]) -> _State:
+        last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+        output = self._call(tokens, use_cache=True, **cache, **last_only)
+        name = next((name for name in output if name in _CACHE_NAMES), None)
+        return _State(output.logits[0, -1].clone(), {name: output[name]} if name else {})
+
+    def _call(self, tokens: Sequence[int], **options: Any) -> Any:
+        self.computed_tokens += len(tokens)
+        return self._model(input_ids=torch.tensor([tokens], device=self._model.device), **options)

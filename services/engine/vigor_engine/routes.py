@@ -1,0 +1,151 @@
+"""vLLM's routes, with its names and shapes, so that one adapter drives both."""
+
+import asyncio
+from collections.abc import Coroutine
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from fastapi import Request, Response
+
+from vigor_engine import text, wire
+from vigor_engine.completions import Json, complete
+from vigor_engine.engine import Engine
+from vigor_proto import VigorError
+from vigor_service.app import api_router
+from vigor_service.problems import ProblemError
+
+router = api_router()
+
+
+def _engine(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+@router.post("/v1/completions")
+async def completions(body: wire.CompletionRequest, request: Request) -> Response:
+    """Generates. Closing the connection stops the work."""
+    engine = _engine(request)
+    with engine.place_in_queue(body.n):
+        reply = await _while_connected(request, complete(engine, body))
+    return Response(msgspec.json.encode(reply), media_type="application/json")
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, Json]) -> Json:
+    working = asyncio.create_task(work)
+    # The body has been read, so the next message says that the client has left.
+    left = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, left], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ProblemError(408, "the client left")
+        return working.result()
+    finally:
+        working.cancel()
+        left.cancel()
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Json:
+    engine = _engine(request)
+    model = {
+        "id": engine.name,
+        "object": "model",
+        "owned_by": "vigor",
+        "root": str(engine.folder),
+        "max_model_len": engine.runner.context_length,
+        "vocab_size": engine.vocab_size,
+    }
+    return {"object": "list", "data": [model]}
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 also while paused or asleep."""
+    if fault := _engine(request).fault():
+        raise ProblemError(503, fault)
+    return Response()
+
+
+@router.get("/version")
+async def server_version() -> Json:
+    return {"version": version("vigor-rl")}
+
+
+@router.post("/tokenize")
+async def tokenize(body: wire.TokenizeRequest, request: Request) -> Json:
+    engine = _engine(request)
+    tokens = await text.tokenize(engine.tokenizer, body)
+    return {"count": len(tokens), "max_model_len": engine.runner.context_length, "tokens": tokens}
+
+
+@router.post("/detokenize")
+async def detokenize(body: wire.DetokenizeRequest, request: Request) -> Json:
+    engine = _engine(request)
+    text.check_vocabulary(body.tokens, engine.vocab_size)
+    return {"prompt": await asyncio.to_thread(engine.tokenizer.decode, body.tokens)}
+
+
+@router.post("/pause")
+async def pause(request: Request, mode: Literal["abort", "wait", "keep"] = "abort") -> Json:
+    """New requests wait until `/resume`. `mode` says what becomes of the running ones."""
+    await _engine(request).pause(mode)
+    return {"status": "paused"}
+
+
+@router.post("/resume")
+async def resume(request: Request) -> Json:
+    await _engine(request).resume()
+    return {"status": "resumed"}
+
+
+@router.get("/is_paused")
+async def is_paused(request: Request) -> Json:
+    return {"is_paused": _engine(request).is_paused}
+
+
+@router.post("/collective_rpc")
+async def collective_rpc(body: wire.RpcRequest, request: Request) -> Json:
+    """Reloads the weights from a model folder. One that does not fit changes nothing."""
+    try:
+        await _engine(request).reload(Path(body.kwargs.weights_path))
+    except VigorError as error:
+        raise ProblemError(400, str(error)) from error
+    return {"results": [None]}
+
+
+@router.post("/update_weight_version")
+async def update_weight_version(body: wire.VersionRequest, request: Request) -> Json:
+    _engine(request).weight_version = body.new_version
+    return {"success": True, "new_version": body.new_version}
+
+
+@router.get("/weight_info")
+async def weight_info(request: Request) -> Json:
+    return {"weight_version": _engine(request).weight_version}
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(request: Request) -> Json:
+    await _engine(request).flush()
+    return {"success": True}
+
+
+@router.post("/sleep")
+async def sleep(request: Request) -> Response:
+    """Aborts running requests, frees the cache and moves the weights off the GPU."""
+    await _engine(request).sleep()
+    return Response()
+
+
+@router.post("/wake_up")
+async def wake_up(request: Request) -> Response:
+    await _engine(request).wake()
+    return Response()
+
+
+@router.get("/is_sleeping")
+async def is_sleeping(request: Request) -> Json:
+    return {"is_sleeping": _engine(request).is_asleep}
