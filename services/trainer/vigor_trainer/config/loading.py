@@ -11,7 +11,7 @@ from typing import Any, Union, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from vigor_proto.errors import VigorError, describe_faults, field_faults
-from vigor_trainer.config.schema import DEFAULT_METHODS, Config
+from vigor_trainer.config.schema import DEFAULT_METHODS, OPTIONAL_METHODS, Config
 from vigor_trainer.config.sections import RUN_LENGTHS
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -105,15 +105,15 @@ def _override(sections: Table, values: Mapping[Key, Any]) -> None:
             table.pop(key[-1], None)
         else:
             table[key[-1]] = value
-    if sections.get("filter") == {}:
-        del sections["filter"]
+        if value is None and key[0] in OPTIONAL_METHODS and key[1] == "name":
+            del sections[key[0]]
 
 
 def _displaced(key: Key, value: Any, table: Table) -> list[str]:
     """The file's keys that lose their meaning: another method's settings, or another length."""
     section, name = key[0], key[-1]
-    if name == "name" and section in (*DEFAULT_METHODS, "filter"):
-        return list(table) if value != table.get("name", DEFAULT_METHODS.get(section)) else []
+    if name == "name" and (default := (DEFAULT_METHODS | OPTIONAL_METHODS).get(section)):
+        return list(table) if value != table.get("name", default) else []
     if section == "run" and name in RUN_LENGTHS and value is not None:
         return [other for other in table if other in RUN_LENGTHS]
     return []

@@ -4,7 +4,9 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from vigor_core import Recipe, Rules
 from vigor_proto import Method, Sampling
+from vigor_proto.batches import Allocation
 from vigor_trainer.config.learning import LearningConfig
 from vigor_trainer.config.sections import (
     BatchConfig,
@@ -17,6 +19,8 @@ from vigor_trainer.config.services import AllocatorConfig, EngineConfig, Verifie
 from vigor_trainer.data import DataConfig
 
 DEFAULT_METHODS = {"strategy": "vigor", "selector": "shuffle", "advantage": "grpo"}
+# These are off unless their section is there.
+OPTIONAL_METHODS = {"filter": "pods", "temperature": "erpo", "reuse": "ar3po"}
 
 
 class Config(LearningConfig):
@@ -31,6 +35,10 @@ class Config(LearningConfig):
     """Keeps part of each group out of the loss, such as `pods`. Default: none."""
     advantage: Method
     """How rewards become advantages: `name`, and its settings. Default: `grpo`."""
+    temperature: Method | None = None
+    """Sets each prompt's temperature from its history: `erpo`. Default: none."""
+    reuse: Method | None = None
+    """Lets an all-wrong group borrow an earlier correct response: `ar3po`. Default: none."""
     sampling: Sampling = Sampling()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -39,14 +47,44 @@ class Config(LearningConfig):
     allocator: AllocatorConfig = AllocatorConfig()
     verifier: VerifierConfig = VerifierConfig()
 
+    @property
+    def starts_engines(self) -> bool:
+        return not (self.allocator.url or self.engine.url)
+
+    def recipe(self) -> Recipe:
+        return Recipe.of(
+            self._allocation(),
+            self.batch.prompts,
+            selector=self.selector,
+            temperature=self.temperature,
+            reuse=self.reuse,
+            base_temperature=self.sampling.temperature,
+        )
+
+    def _allocation(self) -> Allocation:
+        return Allocation(
+            strategy=self.strategy,
+            advantage=self.advantage,
+            filter=self.filter,
+            success_threshold=self.batch.success_threshold,
+        )
+
     @model_validator(mode="before")
     @classmethod
-    def _name_default_methods(cls, sections: dict[str, Any]) -> dict[str, Any]:
-        named = dict(sections)
-        for section, name in DEFAULT_METHODS.items():
-            if isinstance(given := sections.get(section, {}), dict):
-                named[section] = {"name": name, **given}
-        return named
+    def _name_default_methods(cls, given: dict[str, Any]) -> dict[str, Any]:
+        sections: dict[str, Any] = {section: {} for section in DEFAULT_METHODS} | given
+        for section, name in (DEFAULT_METHODS | OPTIONAL_METHODS).items():
+            if isinstance(sections.get(section), dict):
+                sections[section] = {"name": name, **sections[section]}
+        return sections
+
+    @model_validator(mode="after")
+    def _fill_in_method_defaults(self) -> Self:
+        # The rules as written, since the recipe's are sized for one value of `batch.prompts`.
+        resolved = self.recipe().resolved() | Rules.of(self._allocation()).resolved()
+        for section, method in resolved.items():
+            setattr(self, section, method)
+        return self
 
     @model_validator(mode="after")
     def _samples_can_teach(self) -> Self:
@@ -54,6 +92,12 @@ class Config(LearningConfig):
             raise ValueError(
                 "sampling.temperature = 0 makes a group's rollouts identical, so nothing would be "
                 "learned; for greedy evaluation set eval.temperature"
+            )
+        recipe = self.recipe()
+        if recipe.rules.cost(recipe.prompts).largest_group < 2:
+            raise ValueError(
+                "strategy: a group of one rollout has nothing to be compared with, so nothing "
+                "would be learned; give each prompt at least 2"
             )
         return self
 

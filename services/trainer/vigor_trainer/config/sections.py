@@ -24,6 +24,8 @@ class RunConfig(Strict):
     """Stop at the step that brings the generated rollouts to this many."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the order of the data, every rollout's sampling and LoRA's initial weights."""
+    wait_s: float = Field(30, gt=0, le=limits.MAX_DEADLINE_S)
+    """How long to wait at the start for services that are given by URL."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -46,10 +48,6 @@ class BatchConfig(Strict):
     """A reward at or above this counts as correct."""
     truncated_reward: float | None = None
     """If set, the reward of a rollout that was cut off at `sampling.max_tokens`."""
-    response_reuse: bool = False
-    """AR3PO: a group with no correct rollout borrows an earlier one for its advantages."""
-    erpo: bool = False
-    """ERPO: raise the temperature of a prompt each time that it comes back all correct."""
     max_error_share: float = Field(0.5, ge=0, le=1)
     """Stop if more than this share of a batch's prompts, and more than one, cannot be served."""
     deadline_s: float = Field(6 * 3600, gt=0, le=limits.MAX_DEADLINE_S)

@@ -1,0 +1,48 @@
+"""`vigor doctor CONFIG`: the quick checks here, and the others with the services running."""
+
+import argparse
+
+from vigor_cli.launching import add_config_arguments, claimed_by_rank_0, launch, launched_urls
+from vigor_proto import VigorError
+from vigor_trainer.config import Config, load_config
+from vigor_trainer.doctor.checklist import Checklist
+from vigor_trainer.inputs import check_files, check_model, check_packages
+from vigor_trainer.store.folder import RunFolder
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config, checklist = load_config(args.config, args.overrides), Checklist()
+    if urls := launched_urls(config):
+        with claimed_by_rank_0(config):
+            from vigor_trainer.doctor.examination import examine
+
+            examine(config, urls, checklist)
+        return 1 if checklist.failures else 0
+
+    checklist.note("config", str(args.config), mark="ok")
+    checklist.check("files", lambda: check_files(config), "correct the path")
+    checklist.check("model", lambda: check_model(config.model.name), "correct model.name")
+    checklist.check("packages", lambda: check_packages(config), "install it, or turn it off")
+    checklist.check("run folder", lambda: _state_of_folder(config), "choose another run.dir")
+    if not checklist.failures:
+        arguments = ["doctor", str(args.config.absolute()), *args.overrides]
+        try:
+            logs = config.run.dir / "logs" / "doctor"
+            checklist.failures += launch(config, arguments, logs, config.trainer.processes)
+        except VigorError as error:
+            checklist.fail("services", error, "correct [engine], [allocator] or [verifier]")
+    print("Not ready: later checks may have been left out." if checklist.failures else "Ready.")
+    return 1 if checklist.failures else 0
+
+
+def _state_of_folder(config: Config) -> str:
+    folder = RunFolder(config.run.dir)
+    with folder.claimed():
+        if folder.is_finished(config):
+            return folder.finished_note()
+    steps = folder.checkpoints.steps()
+    return f"{folder.path} will resume after step {steps[-1]}" if steps else f"{folder.path} is new"

@@ -1,0 +1,88 @@
+"""Runs a command that needs the services: start them, then run the same command as their client.
+
+The parent only supervises, so it sees at once when a service dies, whatever the child is doing.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from vigor_cli.stack import local_stack
+from vigor_proto import VigorError
+from vigor_trainer.config import Config
+from vigor_trainer.store.folder import RunFolder
+
+_STARTED_ALLOCATOR = "VIGOR_STARTED_ALLOCATOR"
+_QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", type=Path, help="a TOML file")
+    parser.epilog = "Any setting can follow the file as --section.key VALUE, such as --run.seed 1."
+    parser.set_defaults(overrides=[])
+
+
+def launched_urls(config: Config) -> list[str] | None:
+    """The allocator's URLs if this process is a rank, of `launch` or of torchrun."""
+    if started := os.environ.get(_STARTED_ALLOCATOR):
+        urls = config.allocator.url or [started]
+    elif "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    elif not (urls := config.allocator.url):
+        raise VigorError(
+            "RANK is set, as under torchrun, so no service is started: give --allocator.url, "
+            "or run without torchrun and set trainer.processes"
+        )
+    if os.environ["RANK"] == "0":
+        # Unwind, which cancels the open batches and gives the terminal its cursor back.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    return urls
+
+
+def claimed_by_rank_0(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Enter it before torch is imported, so that a second trainer is turned away at once."""
+    is_first = os.environ["RANK"] == "0"
+    return RunFolder(config.run.dir).claimed() if is_first else contextlib.nullcontext()
+
+
+def launch(config: Config, arguments: Sequence[str], logs: Path, processes: int) -> int:
+    """Runs `vigor ARGUMENTS` as so many ranks, beside the services, and returns its status."""
+    _wait_for_given_services(config)
+    with local_stack(config, logs) as stack:
+        quiet = {name: os.environ.get(name, value) for name, value in _QUIET_LIBRARIES.items()}
+        variables = {**quiet, _STARTED_ALLOCATOR: stack.allocator_url}
+        return stack.run([sys.executable, "-m", "vigor_cli", *arguments], variables, processes)
+
+
+def _wait_for_given_services(config: Config) -> None:
+    """A mistyped address would otherwise be retried until a batch's deadline."""
+    given = {"allocator": config.allocator.url}
+    if not config.allocator.url:
+        given = {"engine": config.engine.url, "verifier": config.verifier.url}
+    deadline = time.monotonic() + config.run.wait_s
+    for service, urls in given.items():
+        while urls and not any(map(_may_answer, urls)):
+            if time.monotonic() > deadline:
+                raise VigorError(
+                    f"{service}.url: nothing answers at {', '.join(urls)} after "
+                    f"{config.run.wait_s:g} s; start it, or leave the URL out to have one started"
+                )
+            time.sleep(0.5)
+
+
+def _may_answer(url: str) -> bool:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https"):
+        return True  # A name that stands for many servers, which is the allocator's to resolve.
+    with contextlib.suppress(OSError, ValueError):
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        socket.create_connection((parts.hostname, port), timeout=5).close()
+        return True
+    return False

@@ -1,0 +1,90 @@
+"""What the user sees: a line for each step, and on a terminal a live bar below them."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from vigor_trainer.loop.metrics import Line
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(bar_width=24),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=1.0)
+        self._first: tuple[float, float] | None = None
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def warn(self, *warnings: str) -> None:
+        """Says each once."""
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                print(f"warning: {printable(warning)}", file=sys.stderr, flush=True)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=printable(activity))
+
+    def start_clock(self, progress: float) -> None:
+        self._first = (time.monotonic(), progress)
+        self._bar.update(self._task, completed=progress)
+
+    def step(self, line: Line, steps: int | None, progress: float) -> None:
+        self._bar.update(self._task, completed=progress)
+        if "step_s" in line:
+            self.say(_step_text(line, steps) + self._time_left(progress))
+        if "eval" in line:
+            self.say(f"step {line['step']}  held-out  {scores_text(line['eval'])}")
+
+    def _time_left(self, progress: float) -> str:
+        if self._first is None or not self._first[1] < progress < 1:
+            return ""
+        started, before = self._first
+        seconds = (time.monotonic() - started) * (1 - progress) / (progress - before)
+        minutes, seconds = divmod(round(seconds), 60)
+        return f"  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+
+
+def scores_text(sets: dict[str, dict[str, float]]) -> str:
+    return "; ".join(
+        f"{name}: " + ", ".join(f"{metric} {value:.3f}" for metric, value in scores.items())
+        for name, scores in sets.items()
+    )
+
+
+def printable(text: str) -> str:
+    """Text from a dataset or a server must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _step_text(line: Line, steps: int | None) -> str:
+    sizes = [f"{count}x{size}" for size, count in line["group_sizes"].items()]
+    if len(sizes) > 6:
+        sizes = [*sizes[:3], "...", *sizes[-2:]]
+    reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
+    return (
+        f"step {line['step']}{f'/{steps}' if steps else ''}  reward {reward}  "
+        f"groups {' '.join(sizes) or 'none'} ({line['mixed_groups']} mixed)  {line['step_s']:.1f} s"
+    )

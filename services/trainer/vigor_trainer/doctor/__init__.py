@@ -1,0 +1,1 @@
+"""`vigor doctor`: tries each thing that a long run depends on, and says how to mend it."""

@@ -1,0 +1,181 @@
+"""The checks that need the model and the services. Nothing that they do is saved."""
+
+import contextlib
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from vigor_client import Client
+from vigor_proto import CodeTask, Group, MathTask, Prompt, VigorError
+from vigor_trainer.config import Config
+from vigor_trainer.connection import wait_for_engines
+from vigor_trainer.data import Example
+from vigor_trainer.doctor.checklist import Checklist
+from vigor_trainer.inputs import Inputs
+from vigor_trainer.learner.ranks import Ranks
+from vigor_trainer.loop.feed import Feed
+from vigor_trainer.loop.leading import lead_or_follow
+from vigor_trainer.loop.pushes import Pushes
+from vigor_trainer.loop.start import load_learner
+from vigor_trainer.store.folder import RunFolder
+
+_PROBE_TEXT = "Größe: 1234.5 + x² =\n\n  def f(n):\treturn n  # 答案"
+_PROBE_CODE = {"tests": {"style": "assert", "cases": ["assert True"]}}
+_PROBE_DEADLINE_S = 120
+_SAMPLED_PROMPTS, _SAMPLED_TOKENS = 4, 32
+
+
+def examine(config: Config, urls: Sequence[str], checklist: Checklist) -> None:
+    """Call it on every rank."""
+
+    def lead(ranks: Ranks) -> None:
+        with Client(urls) as client:
+            _Examination(config, urls, client, ranks, checklist).run()
+
+    lead_or_follow(config, lead)
+
+
+class _Examination:
+    def __init__(
+        self, config: Config, urls: Sequence[str], client: Client, ranks: Ranks, checks: Checklist
+    ) -> None:
+        self._config, self._urls, self._client, self._ranks = config, urls, client, ranks
+        self._checks = checks
+        self._examples: list[Example] = []
+        self._has_code = False
+
+    def run(self) -> None:
+        check = self._checks.check
+        has_data = check("data", self._read_data, "mend the file, or map its columns in [data]")
+        has_engines = check(
+            "services",
+            self._find_engines,
+            "read the engines' logs, and check the URLs and VIGOR_API_KEY",
+        )
+        if not (has_data and has_engines):
+            return
+        fix = "check model.name; for memory, see trainer.processes, lora and offload"
+        if not check("trainer", self._load_model, fix):
+            return
+        check("disk", self._weigh_checkpoints, "free some space, or lower checkpoint.keep")
+        with contextlib.closing(
+            Pushes(self._config, self._client, self._learner, self._tokenizer)
+        ) as pushes:
+            fix = (
+                "every engine must serve model.name, and see the weights folder at the same path "
+                "(engine.weights_dir); if they compute in 16 bits, say so in engine.dtype"
+            )
+            if check("push", lambda: self._push(pushes), fix):
+                self._check_rollouts(pushes.tolerance)
+
+    def _check_rollouts(self, tolerance: float) -> None:
+        check = self._checks.check
+        check("tokenizers", self._compare_tokenizers, "start the engines on model.name")
+        fix = "check that the verifier runs and knows the data's tasks; its log has the cause"
+        if check("verifier", self._sample, fix):
+            fix = "set sampling.top_p = 1, and give the engines the flags in docs/engines.md"
+            check("logprobs", lambda: self._compare_logprobs(tolerance), fix)
+        if self._has_code:
+            fix = "run the verifier on Linux with Landlock and seccomp allowed"
+            check("sandbox", self._judge_code, fix)
+        else:
+            self._checks.note("sandbox", "not needed, since the data has no code tasks")
+
+    def _read_data(self) -> str:
+        inputs = Inputs(self._config)
+        dataset, eval_sets = inputs.train_set(), inputs.eval_sets()
+        Feed(self._config, dataset)
+        RunFolder(self._config.run.dir).require_same_data(dataset.fingerprint)
+        self._tokenizer, self._examples = inputs.tokenizer, dataset.examples
+        held_out = [example for data in eval_sets.values() for example in data.examples]
+        self._has_code = any(example.task.type == "code" for example in self._examples + held_out)
+        trained = {tuple(example.token_ids) for example in self._examples}
+        if leaked := sum(tuple(example.token_ids) in trained for example in held_out):
+            inputs.warnings.append(f"{leaked} held-out prompts are also in data.train")
+        for warning in inputs.warnings:
+            self._checks.note("data", warning)
+        return f"{len(self._examples):,} prompts to train on, and {len(held_out):,} held out"
+
+    def _find_engines(self) -> str:
+        engines = wait_for_engines(self._config, self._urls)
+        if any(engine.running for engine in engines):
+            raise VigorError("the engines are busy, and a test push would cancel that work")
+        return ", ".join(f"{engine.kind or 'no answer'} at {engine.url}" for engine in engines)
+
+    def _load_model(self) -> str:
+        self._learner = load_learner(self._config, self._ranks, self._urls)
+        size = sum(parameter.numel() for parameter in self._learner.model.parameters())
+        return f"{size / 1e6:,.1f}M parameters on {self._ranks.size} x {self._ranks.device.type}"
+
+    def _weigh_checkpoints(self) -> str:
+        parameters = list(self._learner.model.parameters())
+        # Float32 weights and AdamW's two moments; one more checkpoint exists while it is written.
+        checkpoint = 12 * sum(p.numel() for p in parameters if p.requires_grad)
+        held = len(RunFolder(self._config.run.dir).checkpoints.steps())
+        copies = self._config.trainer.max_staleness + 3
+        needed = max(1, self._config.checkpoint.keep + 1 - held) * checkpoint
+        needed += copies * self._learner.dtype.itemsize * sum(p.numel() for p in parameters)
+        free = shutil.disk_usage(self._config.run.dir).free
+        finding = f"the run needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free"
+        if needed > free:
+            raise VigorError(finding)
+        return finding
+
+    def _push(self, pushes: Pushes) -> str:
+        pushes.start(0)
+        pushes.wait_for(0)
+        engines = self._client.engines()
+        if out := [engine for engine in engines if engine.state == "out"]:
+            raise VigorError("; ".join(f"{engine.url}: {engine.reason}" for engine in out))
+        return f"the engines loaded the trainer's weights, to within {pushes.tolerance:g}"
+
+    def _compare_tokenizers(self) -> str:
+        prompt = Prompt(id="text", text=_PROBE_TEXT, task=MathTask(answer="0"))
+        theirs = self._generate([prompt], max_tokens=1)[0].prompt_token_ids
+        if theirs != (ours := self._tokenizer.encode(_PROBE_TEXT)):
+            raise VigorError(f"the same text is {theirs} to an engine and {ours} to the trainer")
+        return "the engines and the trainer split text alike"
+
+    def _sample(self) -> str:
+        longest = sorted(self._examples, key=lambda e: -len(e.token_ids))[:_SAMPLED_PROMPTS]
+        prompts = [Prompt(id=e.id, token_ids=e.token_ids, task=e.task) for e in longest]
+        self._groups = self._generate(
+            prompts, min(_SAMPLED_TOKENS, self._config.sampling.max_tokens)
+        )
+        return f"rollouts of the {len(prompts)} longest prompts were generated and judged"
+
+    def _compare_logprobs(self, tolerance: float) -> str:
+        if self._config.engine.colocate:
+            self._client.sleep_engines()
+        for group in self._groups:
+            # With an advantage, so that each goes forwards and backwards through the model.
+            rollouts = [rollout.model_copy(update={"advantage": 1.0}) for rollout in group.rollouts]
+            group = group.model_copy(update={"rollouts": rollouts})
+            self._learner.add(group, self._config.sampling.temperature)
+        try:
+            gap = self._learner.finish(1, 0.0).logprob_gap or 0.0
+        finally:
+            if self._config.engine.colocate:
+                self._learner.release()
+                self._client.wake_engines()
+        finding = f"the engines' and the trainer's differ by {gap:.1e} on average"
+        if gap > tolerance:
+            raise VigorError(finding)
+        return finding
+
+    def _judge_code(self) -> str:
+        task = CodeTask.model_validate(_PROBE_CODE)
+        self._generate([Prompt(id="code", token_ids=self._examples[0].token_ids, task=task)], 1)
+        return "enforced: the verifier refuses code where it is not"
+
+    def _generate(self, prompts: list[Prompt], max_tokens: int) -> list[Group]:
+        batch: dict[str, Any] = {
+            "prompts": prompts,
+            "strategy": {"name": "uniform", "rollouts": 2},
+            "sampling": self._config.sampling.model_copy(update={"max_tokens": max_tokens}),
+            "deadline_s": _PROBE_DEADLINE_S,
+        }
+        groups = self._client.run(batch).groups
+        if failed := [group for group in groups if group.outcome == "error"]:
+            raise VigorError(f"{failed[0].prompt_id}: {failed[0].error}")
+        return groups

@@ -1,0 +1,93 @@
+"""What a config names outside itself: the tokenizer, the model's context, and the datasets."""
+
+import contextlib
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vigor_proto import VigorError
+from vigor_trainer.config import Config
+from vigor_trainer.data import Dataset, load_dataset
+from vigor_trainer.data.config import HUB_PREFIX
+
+
+def check_inputs(config: Config) -> None:
+    """Takes a moment, so it comes before anything is started."""
+    check_files(config)
+    check_packages(config)
+    check_model(config.model.name)
+
+
+def check_files(config: Config, training: bool = True) -> None:
+    sources = {"data.train": config.data.train} if training else {}
+    sources |= {f"data.eval ({name})": path for name, path in config.data.eval_sets.items()}
+    for key, source in sources.items():
+        if not (source.startswith(HUB_PREFIX) or Path(source).exists()):
+            raise VigorError(
+                f"{key}: there is no {source}, here or beside the config "
+                f"(a dataset of the Hugging Face Hub is written {HUB_PREFIX}NAME:SPLIT)"
+            )
+
+
+def check_packages(config: Config) -> None:
+    wanted = {"tensorboard": config.logging.tensorboard, "wandb": config.logging.wandb_project}
+    for package, is_wanted in wanted.items():
+        if is_wanted and not find_spec(package):
+            raise VigorError(f"[logging] asks for {package}: pip install 'vigor-rl[{package}]'")
+
+
+def check_model(name: str) -> None:
+    """Finds the model's `config.json`, without the seconds that importing transformers takes."""
+    if Path(name).is_dir():
+        if not (Path(name) / "config.json").is_file():
+            raise VigorError(f"model.name: the folder {name} has no config.json")
+        return
+    import huggingface_hub as hub
+
+    try:
+        if not isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
+            hub.hf_hub_download(name, "config.json")
+    except Exception as error:  # The Hub's client raises those of several libraries.
+        raise VigorError(
+            f"model.name: {name!r} is not a folder, and the Hugging Face Hub did not give it "
+            f"({_first_line(error)}); check the spelling, or set HF_TOKEN for a private model"
+        ) from None
+
+
+class Inputs:
+    def __init__(self, config: Config) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self._config = config
+        name, trust = config.model.name, config.model.trust_remote_code
+        with _loading(name):
+            shape = AutoConfig.from_pretrained(name, trust_remote_code=trust).get_text_config()
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        contexts = (getattr(shape, "max_position_embeddings", None), config.engine.context_length)
+        context = min(filter(None, contexts), default=None)
+        self._max_prompt_tokens = context and context - 1
+        self.warnings: list[str] = []
+
+    def train_set(self) -> Dataset:
+        return self._load(self._config.data.train)
+
+    def eval_sets(self) -> dict[str, Dataset]:
+        return {name: self._load(source) for name, source in self._config.data.eval_sets.items()}
+
+    def _load(self, source: str) -> Dataset:
+        dataset = load_dataset(source, self._config.data, self.tokenizer, self._max_prompt_tokens)
+        self.warnings += dataset.warnings
+        return dataset
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        raise VigorError(f"model.name: cannot load {name}: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

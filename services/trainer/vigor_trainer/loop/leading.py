@@ -1,0 +1,115 @@
+"""Rank 0 leads: each call to its learner is repeated on the other ranks, which only follow.
+
+So the loop reads as a single process's, whatever the number of ranks.
+"""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vigor_proto import Group, VigorError
+from vigor_trainer.config import Config
+from vigor_trainer.learner.learner import Learner
+from vigor_trainer.learner.ranks import Ranks, join_ranks
+from vigor_trainer.learner.stats import StepStats
+
+# A failure that all ranks share is rank 0's to report, and its launcher then ends the others.
+_FOLLOWER_REPORTS_AFTER_S = 15
+
+
+class SharedLearner:
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self._ranks = ranks
+        ranks.broadcast(("create", (config,)))
+        self._learner = _create(config, ranks)
+        self.model = self._learner.model
+        self.dtype = self._learner.dtype
+
+    def add(self, group: Group, temperature: float) -> None:
+        self._everywhere("add", group, temperature)
+
+    def discard(self) -> None:
+        self._everywhere("discard")
+
+    def finish(self, step: int, progress: float) -> StepStats:
+        stats: StepStats = self._everywhere("finish", step, progress)
+        return stats
+
+    def logprobs(self, token_ids: list[int]) -> list[float]:
+        return list(self._everywhere("logprobs", token_ids))
+
+    @contextlib.contextmanager
+    def weights(self) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
+        tensors = self._everywhere("weights", self.dtype)
+        yield tensors
+        _drain(tensors)
+
+    def release(self) -> None:
+        self._everywhere("release")
+
+    def save(self, folder: Path) -> None:
+        self._everywhere("save", folder)
+
+    def load(self, folder: Path) -> None:
+        self._everywhere("load", folder)
+
+    def export(self, folder: Path) -> None:
+        self._everywhere("export", folder)
+
+    def _everywhere(self, method: str, *arguments: Any) -> Any:
+        self._ranks.broadcast((method, arguments))
+        return getattr(self._learner, method)(*arguments)
+
+
+def lead_or_follow(config: Config, lead: Callable[[Ranks], None]) -> None:
+    """Rank 0 calls `lead`. The others serve its `SharedLearner` until that returns."""
+    with join_ranks(config.trainer) as ranks:
+        if ranks.rank:
+            _follow(ranks)
+        else:
+            lead(ranks)
+            ranks.broadcast(("stop", ()))
+
+
+def _follow(ranks: Ranks) -> None:
+    learner = None
+    try:
+        for method, arguments in _calls(ranks):
+            if method == "create":
+                learner = _create(arguments[0], ranks)
+            elif isinstance(result := getattr(learner, method)(*arguments), Iterator):
+                _drain(result)
+    except VigorError:
+        time.sleep(_FOLLOWER_REPORTS_AFTER_S)
+        raise
+
+
+def _calls(ranks: Ranks) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    while True:
+        try:
+            call: tuple[str, tuple[Any, ...]] = ranks.broadcast(None)
+        except RuntimeError:
+            raise VigorError("the trainer's rank 0 has gone; its output has the cause") from None
+        if call[0] == "stop":
+            return
+        yield call
+
+
+def _create(config: Config, ranks: Ranks) -> Learner:
+    return Learner(
+        config,
+        ranks,
+        seed=config.run.seed,
+        mini_batch_prompts=config.batch.mini_batch_prompts,
+        advantage=config.advantage,
+        success_threshold=config.batch.success_threshold,
+    )
+
+
+def _drain(items: Iterator[Any]) -> None:
+    collections.deque(items, maxlen=0)

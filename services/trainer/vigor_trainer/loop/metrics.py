@@ -1,0 +1,110 @@
+"""What a step's groups say, as lines of `metrics.jsonl`, `history.jsonl` and `samples.jsonl`."""
+
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from vigor_core import audit_of, is_mixed
+from vigor_proto import Group, Rollout, Summary
+from vigor_trainer.config import Config
+
+Line = dict[str, Any]
+
+
+class Stopwatch:
+    """Seconds by phase. A phase inside another is counted only once, as the inner one."""
+
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._started = time.monotonic()
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        started, counted = time.monotonic(), sum(self.seconds.values())
+        yield
+        inner = sum(self.seconds.values()) - counted
+        self.seconds[phase] += time.monotonic() - started - inner
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+
+def fresh(group: Group) -> list[Rollout]:
+    """Its rollouts, without an audit's."""
+    return [rollout for rollout in group.rollouts if not rollout.audit]
+
+
+def batch_metrics(step: int, groups: Sequence[Group], summary: Summary, config: Config) -> Line:
+    flat_groups_teach = config.advantage.name == "rl_zvp"
+    generated = [rollouts for group in groups if (rollouts := fresh(group))]
+    kept = [fresh(group) for group in groups if group.outcome == "kept"]
+    every = [rollout for rollouts in generated for rollout in rollouts]
+    teaching = [r for rs in kept for r in rs if r.train and (r.advantage or flat_groups_teach)]
+    sizes = Counter(map(len, kept))
+    return {
+        "step": step,
+        "rollouts": sum(map(len, kept)),
+        "reward": fmean(map(_first_round_reward, generated)) if generated else None,
+        "generated_rollouts": len(every),
+        "discarded_rollouts": summary.discarded_rollouts,
+        "wasted_rollouts": len(every) - len(teaching),
+        "tokens": sum(len(rollout.token_ids) for rollout in every),
+        "truncated": sum(rollout.finish_reason == "length" for rollout in every),
+        "groups": len(kept),
+        "mixed_groups": sum(map(_is_mixed, kept)),
+        "error_groups": sum(group.outcome == "error" for group in groups),
+        "group_sizes": {str(size): sizes[size] for size in sorted(sizes)},
+        "staleness": max((step - 1 - rollout.policy_version for rollout in every), default=0),
+        **_audit_metrics(groups, config.batch.success_threshold),
+    }
+
+
+def history_line(step: int, groups: Sequence[Group]) -> Line:
+    prompts = [
+        {
+            "id": group.prompt_id,
+            "rewards": [rollout.reward for rollout in rollouts],
+            "lengths": [len(rollout.token_ids) for rollout in rollouts],
+        }
+        for group in groups
+        if (rollouts := fresh(group))
+    ]
+    return {"step": step, "prompts": prompts}
+
+
+def sample_lines(step: int, groups: Sequence[Group], count: int, tokenizer: Any) -> list[Line]:
+    """The first rollout of the first prompts: a fair sample, whatever the strategy favoured."""
+    shown = [group for group in groups if group.rollouts][:count]
+    return [
+        {
+            "step": step,
+            "prompt": tokenizer.decode(group.prompt_token_ids),
+            "completion": group.rollouts[0].text,
+            "reward": group.rollouts[0].reward,
+        }
+        for group in shown
+    ]
+
+
+def _first_round_reward(rollouts: Sequence[Rollout]) -> float:
+    # Later rounds oversample some prompts, and would bias the mean.
+    return fmean(rollout.reward for rollout in rollouts if rollout.round == rollouts[0].round)
+
+
+def _is_mixed(rollouts: Sequence[Rollout]) -> bool:
+    return is_mixed([rollout.reward for rollout in rollouts])
+
+
+def _audit_metrics(groups: Sequence[Group], success_threshold: float) -> Line:
+    audit = audit_of(groups, success_threshold)
+    if not audit.prompts:
+        return {}
+    return {
+        "audit_prompts": audit.prompts,
+        "audit_mixed": audit.mixed,
+        "audit_rollouts": sum(rollout.audit for group in groups for rollout in group.rollouts),
+        "audit_correct_by_round": audit.correct_by_round,
+    }

@@ -1,0 +1,123 @@
+"""Where metrics go beside `metrics.jsonl`: TensorBoard, Weights & Biases and Prometheus."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import prometheus_client as prometheus
+
+from vigor_proto import VigorError
+from vigor_trainer.config import Config
+from vigor_trainer.loop.metrics import Line
+from vigor_trainer.store.folder import RunRecord
+
+Sink = Callable[[Line], None]
+
+_GAUGES = {
+    "step": ("step", "The last step that was completed."),
+    "reward": ("reward", "The last step's mean reward over each prompt's first round."),
+    "eval_reward": ("eval_reward", "The latest held-out reward."),
+    "loss": ("loss", "The last step's loss."),
+    "logprob_gap": ("logprob_gap", "The mean gap between engine and trainer logprobs."),
+    "groups": ("groups", "The groups that the last step kept."),
+    "mixed_groups": ("mixed_groups", "Those of them whose rewards differed."),
+    "step_s": ("step_seconds", "The last step's wall time."),
+}
+
+
+@contextlib.contextmanager
+def open_sinks(config: Config, record: RunRecord, step: int) -> Iterator[list[Sink]]:
+    """`step` is the last one that a checkpoint holds."""
+    chosen = config.logging
+    with contextlib.ExitStack() as stack:
+        sinks = []
+        if chosen.metrics_port:
+            sinks.append(
+                stack.enter_context(_prometheus(chosen.metrics_host, chosen.metrics_port, step))
+            )
+        if chosen.tensorboard:
+            sinks.append(stack.enter_context(_tensorboard(config, step)))
+        if chosen.wandb_project:
+            sinks.append(stack.enter_context(_wandb(config, record)))
+        yield sinks
+
+
+def scalars(line: Line, prefix: str = "") -> dict[str, float]:
+    """Its numbers, with nested ones named like `time/push`."""
+    flat: dict[str, float] = {}
+    for name, value in line.items():
+        if isinstance(value, dict):
+            flat |= scalars(value, f"{prefix}{name}/")
+        elif value is not None:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+@contextlib.contextmanager
+def _prometheus(host: str, port: int, step: int) -> Iterator[Sink]:
+    registry = prometheus.CollectorRegistry()
+    common: dict[str, Any] = {"namespace": "vigor_trainer", "registry": registry}
+    gauges = {key: prometheus.Gauge(*described, **common) for key, described in _GAUGES.items()}
+    rollouts = prometheus.Counter("rollouts", "Rollouts generated since this launch.", **common)
+    last_step = prometheus.Gauge(
+        "last_step_timestamp_seconds", "When the last step ended, or the trainer began.", **common
+    )
+    # Until the first step, so that an alert does not take "not yet" for 0.
+    for gauge in gauges.values():
+        gauge.set(float("nan"))
+    gauges["step"].set(step)
+    last_step.set_to_current_time()
+
+    def log(line: Line) -> None:
+        for key in gauges.keys() & scalars(line).keys():
+            gauges[key].set(line[key])
+        rollouts.inc(line.get("generated_rollouts", 0))
+        last_step.set_to_current_time()
+
+    try:
+        server, _ = prometheus.start_http_server(port, host, registry)
+    except OSError as error:
+        raise VigorError(
+            f"logging.metrics_port: cannot listen on {host}:{port}: {error.strerror}"
+        ) from None
+    with contextlib.closing(server.socket):
+        try:
+            yield log
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
+def _tensorboard(config: Config, step: int) -> Iterator[Sink]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # Hides the events of steps that an earlier launch logged and that will be taken again.
+    first_new = step + 1 if step else 0
+    with SummaryWriter(str(config.run.dir / "tensorboard"), purge_step=first_new) as writer:
+
+        def log(line: Line) -> None:
+            for name, value in scalars(line).items():
+                writer.add_scalar(name, value, line["step"])
+            writer.flush()
+
+        yield log
+
+
+@contextlib.contextmanager
+def _wandb(config: Config, record: RunRecord) -> Iterator[Sink]:
+    import wandb
+
+    services = ("engine", "allocator", "verifier")
+    try:
+        run = wandb.init(
+            project=config.logging.wandb_project,
+            name=config.run.dir.name,
+            id=record.id,
+            resume="allow",
+            dir=str(config.run.dir),
+            config={name: keys for name, keys in record.config.items() if name not in services},
+        )
+    except wandb.Error as error:
+        raise VigorError(f"logging.wandb_project: {error}") from None
+    with run:
+        yield lambda line: run.log(scalars(line), step=line["step"], commit=True)

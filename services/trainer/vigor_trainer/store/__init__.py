@@ -1,0 +1,1 @@
+"""The run folder: its lock, its logs and its checkpoints. Nothing here imports torch."""

@@ -1,0 +1,87 @@
+"""How a config differs from the one that a run had so far, and which differences matter."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vigor_trainer.config import Config
+
+# A checkpoint's weights, optimizer and prompt history mean nothing under another value of these.
+_FIXED = ("model.name", "trainer.lora", "selector.name", "strategy.name", "run.seed")
+# These say where and how fast a run goes, and not what it learns. Data is compared by content.
+_INCIDENTAL = (
+    *("engine", "allocator", "verifier", "logging", "checkpoint", "run.dir", "run.wait_s"),
+    "batch.deadline_s",
+    *("trainer.processes", "trainer.device", "trainer.offload", "trainer.micro_batch_tokens"),
+    *("trainer.activation_checkpointing", "trainer.max_logprob_gap", "batch.max_error_share"),
+)
+_LENGTH = ("run.steps", "run.epochs", "run.rollouts")
+_SECRET_NAME = re.compile(r"KEY|SECRET|PASSWORD|TOKEN$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = ("unset" if v is None else json.dumps(v) for v in (self.old, self.new))
+        return f"{self.key} was {old} and is now {new}"
+
+    @property
+    def breaks_checkpoints(self) -> bool:
+        return self._is_among(_FIXED) and not self._is_a_move()
+
+    @property
+    def alters_results(self) -> bool:
+        return not (self._is_among(_INCIDENTAL) or self._is_a_move())
+
+    @property
+    def alters_length(self) -> bool:
+        return self.key in _LENGTH
+
+    def _is_among(self, keys: tuple[str, ...]) -> bool:
+        return any(f"{self.key}.".startswith(f"{key}.") for key in keys)
+
+    def _is_a_move(self) -> bool:
+        """A file or folder of the same name, whose old place is gone: another mount or machine."""
+        if not (isinstance(self.old, str) and isinstance(self.new, str)):
+            return False
+        old = Path(self.old)
+        return old.is_absolute() and old.name == Path(self.new).name and not old.exists()
+
+
+def stored_form(config: Config) -> dict[str, Any]:
+    """Every setting, without the secrets: run folders get shared."""
+    sections = config.model_dump(mode="json", exclude_none=True)
+    variables = sections["engine"]["env"]
+    sections["engine"]["env"] = {k: v for k, v in variables.items() if not _SECRET_NAME.search(k)}
+    if redis := sections["allocator"].get("redis"):
+        sections["allocator"]["redis"] = re.sub(r"//.*@", "//", redis)
+    return sections
+
+
+def changes_since(stored: dict[str, Any], config: Config) -> list[Change]:
+    old, new = dict(_flat(_with_todays_defaults(stored))), dict(_flat(stored_form(config)))
+    keys = dict.fromkeys((*old, *new))
+    return [Change(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
+
+
+def _with_todays_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that a later release added is not a change."""
+    try:
+        return stored_form(Config.model_validate(stored))
+    except ValueError:
+        return stored
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,55 @@
+"""Checkpoints: `step-N/` holds the learner's tensors and the loop's `state.json`."""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vigor_trainer.store import files
+
+_NAME = re.compile(r"step-(\d+)")
+
+
+class Checkpoints:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def steps(self) -> list[int]:
+        """Read from the disk each time, so that retention also sees an earlier launch's."""
+        names = (_NAME.fullmatch(path.name) for path in self._root.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def folder(self, step: int) -> Path:
+        return self._root / f"step-{step:06}"
+
+    def state(self, step: int) -> dict[str, Any]:
+        return files.read_versioned(self.folder(step) / "state.json")
+
+    def stage(self, step: int, state: dict[str, Any], save: Callable[[Path], None]) -> None:
+        """Writes everything under a name that no resume looks at. `commit` makes it count."""
+        draft = files.draft_of(self.folder(step))
+        self._remove_leftovers()
+        try:
+            with files.writing(draft):
+                draft.mkdir(parents=True)
+                save(draft)
+            files.write_versioned(draft / "state.json", state)
+            files.flush_tree(draft)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+
+    def commit(self, step: int, keep: int) -> None:
+        files.promote(self.folder(step))
+        self.prune(keep)
+
+    def prune(self, keep: int) -> None:
+        self._remove_leftovers()
+        with files.writing(self._root):
+            for old in self.steps()[:-keep]:
+                files.remove_tree(self.folder(old))
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self._root.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,164 @@
+"""A run folder: what is where, who may write to it, and whether a config may continue it."""
+
+import contextlib
+import fcntl
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import tomli_w
+from pydantic import BaseModel, Field, ValidationError
+
+from vigor_proto import VigorError
+from vigor_trainer.config import Config
+from vigor_trainer.store import files
+from vigor_trainer.store.changes import Change, changes_since, stored_form
+from vigor_trainer.store.checkpoints import Checkpoints
+from vigor_trainer.store.step_log import StepLog
+
+# A trainer that was just killed may hold the lock a moment longer.
+LOCK_PATIENCE_S = 3.0
+_START_AFRESH = "restore it, or choose another run.dir"
+
+
+class RunRecord(BaseModel):
+    """`run.json`."""
+
+    id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    config: dict[str, Any]
+    """Kept here as well as in `config.toml`, which a user may edit and run."""
+    data_fingerprint: str
+    finished_step: int | None = None
+    """The step of `model/`, while the run has no more steps to take."""
+    changes: list[str] = []
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.report = path / "report.html"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.metrics = StepLog(path / "metrics.jsonl")
+        self.samples = StepLog(path / "samples.jsonl")
+        self.history = StepLog(path / "history.jsonl")
+        self._record = path / "run.json"
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other trainers out. The system releases the lock when its holder dies."""
+        self._refuse_anothers_files()
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a+")
+        with lock:
+            self._lock(lock)
+            yield
+
+    def record(self) -> RunRecord | None:
+        if not self._record.exists():
+            return None
+        try:
+            return RunRecord.model_validate(files.read_versioned(self._record))
+        except ValidationError:
+            raise VigorError(f"{self._record} is damaged; {_START_AFRESH}") from None
+
+    def is_finished(self, config: Config) -> bool:
+        """Whether there is nothing left to do. Refuses a config that cannot continue the run."""
+        record, has_checkpoint = self.record(), bool(self.checkpoints.steps())
+        if record is None or not (has_checkpoint or record.finished_step):
+            return False
+        changes = changes_since(record.config, config)
+        if broken := [change for change in changes if change.breaks_checkpoints]:
+            raise VigorError(
+                f"{self.path} cannot be resumed, because {_listed(broken)}; {_START_AFRESH}"
+            )
+        if not record.finished_step:
+            return False
+        lengthened = any(change.alters_length for change in changes)
+        if lengthened and not has_checkpoint:
+            raise VigorError(f"{self.path} has no checkpoint to go on from; choose another run.dir")
+        if lengthened or (has_checkpoint and not self.model.exists()):
+            return False
+        if unapplied := [change for change in changes if change.alters_results]:
+            raise VigorError(
+                f"{self.path} finished at step {record.finished_step} with another config: "
+                f"{_listed(unapplied)}; choose another run.dir, or lengthen the run to go on"
+            )
+        return True
+
+    def finished_note(self) -> str:
+        return (
+            f"{self.path} has finished; "
+            "lengthen the run to go on, or choose another run.dir to start afresh"
+        )
+
+    def require_same_data(self, fingerprint: str) -> None:
+        record = self.record()
+        if record and self.checkpoints.steps() and record.data_fingerprint != fingerprint:
+            raise VigorError(
+                f"{self.path} cannot be resumed, because the prompts from data.train, or the "
+                f"[data] settings that shape them, have changed; {_START_AFRESH}"
+            )
+
+    def begin(self, config: Config, data_fingerprint: str) -> tuple[RunRecord, list[Change]]:
+        """Goes back to the newest checkpoint, or to nothing, and saves the config."""
+        record, steps = self.record(), self.checkpoints.steps()
+        changes: list[Change] = []
+        if record and steps:
+            self.require_same_data(data_fingerprint)
+            changes = changes_since(record.config, config)
+            record.changes += [f"after step {steps[-1]}: {change}" for change in changes]
+            record.config, record.finished_step = stored_form(config), None
+        else:
+            record = RunRecord(config=stored_form(config), data_fingerprint=data_fingerprint)
+        self.save(record)
+        files.replace_text(self.path / "config.toml", tomli_w.dumps(record.config))
+        for log in (self.metrics, self.samples, self.history):
+            log.forget_after(steps[-1] if steps else -1)
+        self.checkpoints.prune(config.checkpoint.keep)
+        return record, changes
+
+    def save(self, record: RunRecord) -> None:
+        files.write_versioned(self._record, record.model_dump())
+
+    def _refuse_anothers_files(self) -> None:
+        if self._record.exists():
+            return
+        for name in ("config.toml", "metrics.jsonl", "checkpoints", "model", "report.html"):
+            if (self.path / name).exists():
+                raise VigorError(
+                    f"{self.path} holds {name} but no run.json, so it is not a run folder, and "
+                    "training would write over it; choose another run.dir"
+                )
+
+    def _lock(self, lock: IO[str]) -> None:
+        deadline = time.monotonic() + LOCK_PATIENCE_S
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    lock.seek(0)
+                    raise VigorError(
+                        f"another trainer (on {lock.read(256)}) is using {self.path}; "
+                        "stop it, or choose another run.dir"
+                    ) from None
+                time.sleep(0.1)
+            except OSError as error:
+                raise VigorError(
+                    f"cannot lock {self.path} ({error.strerror}); put run.dir on a file system "
+                    "that has locks (on Lustre, the mount option flock)"
+                ) from None
+        with files.writing(self.path):
+            lock.truncate(0)
+            lock.write(socket.gethostname())
+            lock.flush()
+
+
+def _listed(changes: list[Change]) -> str:
+    return ", ".join(map(str, changes))
