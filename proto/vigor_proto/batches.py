@@ -118,4 +118,7 @@ class BatchProgress(BatchSettings, Reply):
     rollouts: int = 0
     """Scored so far."""
     policy_version: int | None = None
+    waiting_for: str | None = None
+    """What holds it up, such as a policy version or a verifier that keeps failing."""
     error: str | None = None
+    warnings: list[str] = Field(default_factory=list)

@@ -36,6 +36,8 @@ class Rollout(Reply):
 class Group(Reply):
     type: Literal["group"] = "group"
     seq: int
+    position: int = 0
+    """From 0, in the order in which the strategy closes groups. Unlike `seq`, free of timing."""
     prompt_id: str
     prompt_token_ids: list[int]
     metadata: dict[str, Any] = Field(default_factory=dict)

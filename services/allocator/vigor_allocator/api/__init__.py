@@ -1,0 +1,1 @@
+"""The HTTP routes for batches, plans and test sets."""

@@ -1,0 +1,178 @@
+"""`/v1/batches`. Every route works from the journal, so any replica answers for any batch."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from vigor_allocator.api.bodies import json_body, raw_body
+from vigor_allocator.api.feed import Feed
+from vigor_allocator.api.intake import Submission, read_submission
+from vigor_allocator.concurrency import in_pieces
+from vigor_allocator.journal import records
+from vigor_allocator.journal.store import JournalFull, JournalUnavailable, State, gone
+from vigor_allocator.pool.types import sampling_warnings
+from vigor_allocator.run.owner import Services
+from vigor_allocator.scheduler import Scheduler
+from vigor_allocator.settings import Settings
+from vigor_proto import Batch, BatchProgress
+from vigor_proto.batches import BatchSettings
+from vigor_proto.stream import ExternalRewards
+from vigor_service.app import api_router
+from vigor_service.problems import ProblemError
+
+_log = logging.getLogger(__name__)
+
+
+class _Ndjson(StreamingResponse):
+    media_type = "application/x-ndjson"
+
+
+class BatchRoutes:
+    def __init__(self, settings: Settings, services: Services, scheduler: Scheduler) -> None:
+        self._settings = settings
+        self._journal = services.journal
+        self._services = services
+        self._scheduler = scheduler
+        self._parsing = asyncio.Semaphore(2)
+        self._streams = 0
+        services.metrics.streams.set_function(lambda: self._streams)
+
+    def router(self) -> APIRouter:
+        router = api_router("/v1/batches")
+        known = {"description": "This batch was submitted before", "model": BatchProgress}
+        router.post("", status_code=202, responses={200: known}, openapi_extra=json_body(Batch))(
+            self.submit
+        )
+        router.get("/{id}")(self.progress)
+        router.delete("/{id}")(self.cancel)
+        router.get("/{id}/groups", response_class=_Ndjson)(self.groups)
+        router.post("/{id}/rewards", status_code=204)(self.rewards)
+        return router
+
+    async def submit(self, request: Request, response: Response) -> BatchProgress:
+        """Starts a batch. The same `id` with the same body is the same batch."""
+        body = await raw_body(request)
+        async with self._parsing:
+            limit = self._journal.capacity.max_bytes
+            submission = await asyncio.to_thread(read_submission, body, limit)
+        state = await self._accept(submission)
+        if state.digest != submission.batch.digest:
+            raise ProblemError(409, f"id: batch {state.id!r} exists already, with another body")
+        progress = _progress(state)
+        if state.attempt != submission.batch.attempt:
+            response.status_code = 200
+            return progress
+        facts = {"batch": state.id, "prompts": progress.prompts, "warnings": progress.warnings}
+        _log.info("accepted", extra=facts)
+        # It is safely stored. If this fails, a later roll call finds it.
+        with contextlib.suppress(JournalUnavailable):
+            await self._scheduler.adopt(state.id)
+        return progress
+
+    async def _accept(self, submission: Submission) -> State:
+        if submission.needs_verifier and not self._settings.verifier:
+            detail = "prompts: only `external` tasks can be served; there is no --verifier"
+            raise ProblemError(422, detail)
+        parts = [*submission.batch.blobs.values(), *submission.test_sets.values()]
+        self._journal.capacity.require_fits(sum(map(len, parts)))
+        try:
+            for sha256, tests in submission.test_sets.items():
+                await self._journal.put_test_set(sha256, tests)
+            return await self._journal.accept(submission.batch)
+        except JournalFull:
+            self._services.metrics.refused_batches.inc()
+            raise
+
+    async def progress(self, id: str) -> BatchProgress:
+        """A batch's status and counts, and its settings with every default filled in."""
+        return _progress(await self._find(id))
+
+    async def cancel(self, id: str) -> BatchProgress:
+        """Stops a batch and frees its engines. One that has ended stays as it is."""
+        if (await self._find(id)).is_open:
+            await self._journal.cancel(id)
+            self._services.metrics.batches.labels("cancelled").inc()
+            _log.info("cancelled", extra={"batch": id})
+        await self._services.pool.unpin(id)
+        return _progress(await self._find(id))
+
+    async def groups(
+        self,
+        id: str,
+        after: Annotated[int, Query(ge=0, lt=2**31, description="The last `seq` read.")] = 0,
+        attempt: Annotated[str | None, Query(description="410 unless it is current.")] = None,
+    ) -> _Ndjson:
+        """A line for each group as it becomes final, and then a summary.
+
+        Tasks of type `external` add `reward_request` lines. Skip any other `type`, such as `ping`.
+        If the stream ends before the summary, ask again with `after`.
+        """
+        state = await self._find(id, attempt)
+        if attempt is not None and after > state.groups:
+            raise gone(id)
+        if self._streams >= self._settings.max_streams:
+            detail = f"{self._streams} streams are open already (--max-streams)"
+            raise ProblemError(429, detail, retry_after_s=1)
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return _Ndjson(self._counted(Feed(self._journal, state, after)), headers=headers)
+
+    async def _counted(self, feed: Feed) -> AsyncGenerator[bytes]:
+        self._streams += 1
+        try:
+            async with contextlib.aclosing(feed.chunks()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            self._streams -= 1
+
+    async def rewards(self, id: str, body: ExternalRewards) -> None:
+        """Answers `reward_request` lines. A rollout's first reward stands."""
+        state = await self._find(id, body.attempt)
+        if not state.is_open:
+            return
+        answers: records.Answers = []
+        async for given in in_pieces(body.rewards):
+            names = [records.ask_blob(each.prompt_id, each.index) for each in given]
+            marks = await self._journal.blobs(id, state.attempt, names)
+            for each, mark in zip(given, marks, strict=True):
+                if mark is None:
+                    slot = f"rollout {each.index} of prompt {each.prompt_id!r}"
+                    raise ProblemError(422, f"rewards: no reward was requested for {slot}")
+                if mark == records.ASK_OPEN:
+                    answers.append((each.prompt_id, each.index, each.reward))
+        if answers:
+            await self._journal.answer(id, state.attempt, records.encode(answers))
+
+    async def _find(self, batch_id: str, attempt: str | None = None) -> State:
+        if (state := await self._journal.state(batch_id)) is None:
+            detail = (
+                f"there is no batch {batch_id[:200]!r}: it was never submitted, it has expired, "
+                "or the journal lost its data"
+            )
+            raise ProblemError(404, detail)
+        if attempt not in (None, state.attempt):
+            raise gone(batch_id)
+        return state
+
+
+def _progress(state: State) -> BatchProgress:
+    settings = BatchSettings.model_validate(msgspec.json.decode(state.header.settings))
+    return BatchProgress(
+        **dict(settings),
+        id=state.id,
+        status=state.status,
+        attempt=state.attempt,
+        prompts=state.header.prompts,
+        groups=state.groups,
+        rollouts=state.tally.scored,
+        policy_version=state.tally.policy_version,
+        waiting_for=state.tally.waiting_for if state.is_open else None,
+        error=state.error,
+        warnings=sampling_warnings(settings.sampling),
+    )

@@ -1,0 +1,196 @@
+"""A batch's NDJSON stream, made from the journal alone, so that any replica can serve it.
+
+It reads no further ahead than it has sent, so a slow reader costs one page and one window.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from vigor_allocator.concurrency import wait_at_most
+from vigor_allocator.journal import records
+from vigor_allocator.journal.records import Ask, Member, StoredGroup, StoredPrompt, StoredRollout
+from vigor_allocator.journal.store import BatchGone, Journal, JournalUnavailable, State, gone
+from vigor_proto import Summary
+
+_PAGE = 128
+_WINDOW_BYTES = 2**18
+"""Of stored rollouts. As JSON they take about three times that."""
+_PING_S = 2.0
+_PING = b'{"type":"ping"}\n'
+
+_json = msgspec.json.Encoder().encode
+_group = msgspec.msgpack.Decoder(StoredGroup).decode
+_ask = msgspec.msgpack.Decoder(Ask).decode
+_prompt = msgspec.msgpack.Decoder(StoredPrompt).decode
+_rollout = msgspec.msgpack.Decoder(StoredRollout).decode
+
+
+class _Part(NamedTuple):
+    """A piece of a line, and the blob that it is made from. No group need fit in memory."""
+
+    blob: str
+    size: int
+    render: Callable[[bytes], bytes]
+    optional: bool = False
+
+
+class Feed:
+    def __init__(self, journal: Journal, state: State, after: int) -> None:
+        self._journal = journal
+        self._batch = state.id, state.attempt
+        self._seq = after
+        self._asks = 0
+
+    async def chunks(self) -> AsyncGenerator[bytes]:
+        """Ends without a summary if the journal fails. The reader's next request learns why."""
+        chunk = b"\n"
+        try:
+            async with contextlib.aclosing(self._follow()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except (BatchGone, JournalUnavailable):
+            # Only a broken connection tells a reader that its last line is not whole.
+            if not chunk.endswith(b"\n"):
+                raise
+
+    async def _follow(self) -> AsyncGenerator[bytes]:
+        sent_at = time.monotonic()
+        with self._journal.bell.listen("readers", self._batch[0]) as news:
+            while True:
+                news.clear()
+                state, groups = await self._journal.read(*self._batch, "groups", self._seq, _PAGE)
+                asked = await self._open_asks() if state.is_open and state.asks > self._asks else []
+                for parts in (asked, self._group_parts(groups)):
+                    for window in _windows(parts):
+                        if chunk := await self._render(window):
+                            yield chunk
+                            sent_at = time.monotonic()
+                        await asyncio.sleep(0)
+                if state.groups > self._seq or (state.is_open and state.asks > self._asks):
+                    continue
+                if not state.is_open:
+                    break
+                await wait_at_most(news, sent_at + _PING_S - time.monotonic())
+                if not news.is_set():
+                    yield _PING
+                    sent_at = time.monotonic()
+        # First, since a reader may hang up at the summary, which ends this at once.
+        await self._journal.mark_delivered(*self._batch)
+        yield _summary(state)
+
+    async def _open_asks(self) -> list[_Part]:
+        _, entries = await self._journal.read(*self._batch, "asks", self._asks, 4 * _PAGE)
+        self._asks += len(entries)
+        asks = [_ask(entry) for entry in entries]
+        names = [records.ask_blob(ask.prompt_id, ask.index) for ask in asks]
+        return [
+            # A guessed rollout is deleted if its prompt closes without it.
+            _Part(records.rollout_blob(a.prompt, a.index), a.size, partial(_request, a), True)
+            for a, mark in zip(asks, await self._journal.blobs(*self._batch, names), strict=True)
+            if mark == records.ASK_OPEN
+        ]
+
+    def _group_parts(self, entries: Iterable[bytes]) -> Iterator[_Part]:
+        for group in map(_group, entries):
+            self._seq += 1
+            head = partial(_group_head, self._seq, group)
+            yield _Part(records.prompt_blob(group.prompt), group.prompt_size, head)
+            for number, member in enumerate(group.members, 1):
+                render = partial(_member, member, b"," if number < len(group.members) else b"]}\n")
+                name = records.rollout_blob(group.prompt, member.score.index)
+                yield _Part(name, member.size, render)
+
+    async def _render(self, parts: list[_Part]) -> bytes:
+        blobs = await self._journal.blobs(*self._batch, [part.blob for part in parts])
+        pieces = []
+        for part, blob in zip(parts, blobs, strict=True):
+            if blob is not None:
+                pieces.append(part.render(blob))
+            elif not part.optional:
+                raise gone(self._batch[0])
+        return b"".join(pieces)
+
+
+def _windows(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+    window, size = [], 0
+    for part in parts:
+        window.append(part)
+        size += part.size
+        if size >= _WINDOW_BYTES:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+def _group_head(seq: int, group: StoredGroup, blob: bytes) -> bytes:
+    prompt = _prompt(blob)
+    line = _json(
+        {
+            "type": "group",
+            "seq": seq,
+            "position": group.position,
+            "prompt_id": prompt.id,
+            "prompt_token_ids": records.unpack_tokens(prompt.tokens or b""),
+            "metadata": msgspec.Raw(prompt.metadata),
+            "outcome": group.outcome,
+            "error": group.error,
+            "rollouts": (),
+        }
+    )
+    return line.removesuffix(b"]}") if group.members else line + b"\n"
+
+
+def _member(member: Member, ending: bytes, blob: bytes) -> bytes:
+    rollout = _rollout(blob)
+    fields = {
+        "index": member.score.index,
+        "round": member.round,
+        "token_ids": records.unpack_tokens(rollout.tokens),
+        "logprobs": records.unpack_logprobs(rollout),
+        "loss_mask": None,
+        "text": rollout.text,
+        "finish_reason": rollout.finish_reason,
+        "reward": member.score.reward,
+        "passed": member.score.passed,
+        "total": member.score.total,
+        "advantage": member.advantage,
+        "train": member.train,
+        "audit": member.audit,
+        "policy_version": rollout.policy_version,
+        "newest_policy_version": rollout.newest_policy_version,
+    }
+    return _json(fields) + ending
+
+
+def _request(ask: Ask, blob: bytes) -> bytes:
+    rollout = _rollout(blob)
+    fields = {
+        "type": "reward_request",
+        "prompt_id": ask.prompt_id,
+        "index": ask.index,
+        "text": rollout.text,
+        "token_ids": records.unpack_tokens(rollout.tokens),
+        "finish_reason": rollout.finish_reason,
+    }
+    return _json(fields) + b"\n"
+
+
+def _summary(state: State) -> bytes:
+    summary = Summary.model_validate(
+        {
+            "status": state.status,
+            "groups": state.groups,
+            "rollouts": state.tally.grouped,
+            "discarded_rollouts": state.tally.discarded,
+            "audit_rollouts": state.tally.audited,
+            "error": state.error,
+        }
+    )
+    return summary.model_dump_json().encode() + b"\n"

@@ -1,0 +1,138 @@
+"""Turns the body of a submission into what the journal stores.
+
+This runs in a thread, and parses one prompt at a time: one call on the whole of a large body
+would hold the interpreter's lock for seconds.
+"""
+
+import hashlib
+import struct
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from vigor_allocator.api.bodies import invalid, validated
+from vigor_allocator.journal import records
+from vigor_allocator.journal.records import Header, StoredPrompt, StoredTask
+from vigor_allocator.journal.store import NewBatch
+from vigor_core import Rules
+from vigor_proto import Batch, CodeTask, Prompt
+from vigor_proto.batches import BatchSettings, require_distinct
+from vigor_proto.errors import FieldFault
+from vigor_proto.limits import MAX_PROMPTS
+from vigor_proto.tasks import StoredTests
+from vigor_service.guards import parse_json
+
+_LARGEST_INLINE_TESTS = 16 * 1024
+_BYTES_A_TOKEN, _BYTES_A_ROLLOUT = 12, 128
+_LARGEST_RESERVATION = 1 / 8
+"""Of the journal. Few batches come near their worst case, and one must not shut out the rest."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    batch: NewBatch
+    test_sets: dict[str, bytes]
+    """Large ones that came inline. The batch names them by their hash."""
+    needs_verifier: bool
+
+
+def read_submission(body: bytes, journal_bytes: int) -> Submission:
+    first, prompts = _split(body)
+    rules = Rules.of(first)
+    given = {name: getattr(first, name) for name in BatchSettings.model_fields}
+    settings = BatchSettings.model_validate(given | rules.resolved())
+    settings_json = settings.model_dump_json().encode()
+    contents = _Contents(settings_json)
+    for prompt in prompts:
+        contents.add(prompt)
+    try:
+        require_distinct(contents.ids)
+    except ValueError as error:
+        raise invalid([FieldFault(field="", cause=str(error))]) from None
+    rollout_bytes = settings.sampling.max_tokens * _BYTES_A_TOKEN + _BYTES_A_ROLLOUT
+    worst_case = rules.cost(len(contents.ids)).rollouts * rollout_bytes
+    batch = NewBatch(
+        id=first.id or uuid.uuid4().hex,
+        attempt=uuid.uuid4().hex,
+        digest=contents.digest.hexdigest(),
+        header=records.encode(Header(settings_json, len(contents.ids), time.time())),
+        blobs=contents.blobs,
+        test_sets=sorted(contents.named_test_sets),
+        reserved=min(worst_case, int(journal_bytes * _LARGEST_RESERVATION)),
+    )
+    return Submission(batch, contents.inline_test_sets, contents.needs_verifier)
+
+
+def _split(body: bytes) -> tuple[Batch, Iterator[Prompt]]:
+    """The batch cut down to its first prompt, and all its prompts."""
+    try:
+        fields = msgspec.json.decode(
+            body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
+        )
+        prompts = msgspec.json.decode(fields["prompts"], type=list[msgspec.Raw])
+    except (ValueError, KeyError, RecursionError):
+        batch = validated(Batch, parse_json(body))
+        return batch, iter(batch.prompts)
+    if len(prompts) > MAX_PROMPTS:
+        cause = f"{len(prompts)} prompts are over the limit of {MAX_PROMPTS}"
+        raise invalid([FieldFault(field="prompts", cause=cause)])
+    first = validated(Batch, parse_json(msgspec.json.encode({**fields, "prompts": prompts[:1]})))
+    return first, (
+        # Two levels down, as in the body, for the limit on nesting.
+        validated(Prompt, parse_json(b"[[%b]]" % prompt)[0][0], f"prompts.{position}")
+        for position, prompt in enumerate(prompts)
+    )
+
+
+class _Contents:
+    def __init__(self, settings_json: bytes) -> None:
+        self.digest = hashlib.sha256(settings_json)
+        """Of what the body means, so that its spacing and the order of its keys do not count."""
+        self.ids: list[str] = []
+        self.blobs: dict[str, bytes] = {}
+        self.inline_test_sets: dict[str, bytes] = {}
+        self.named_test_sets: set[str] = set()
+        self.needs_verifier = False
+
+    def add(self, prompt: Prompt) -> None:
+        if isinstance(prompt.task, CodeTask):
+            self._name_large_tests(prompt.task)
+        fields = prompt.model_dump()
+        self.digest.update(msgspec.json.encode(fields, order="sorted"))
+        position, (tokens, flaw) = len(self.ids), _packed(prompt.token_ids)
+        self.ids.append(prompt.id)
+        self.needs_verifier |= prompt.task.type != "external"
+        echo = StoredPrompt(prompt.id, msgspec.json.encode(prompt.metadata), tokens)
+        self.blobs[records.prompt_blob(position)] = records.encode(echo)
+        self.blobs[records.task_blob(position)] = records.encode(_task(prompt, fields, flaw))
+
+    def _name_large_tests(self, task: CodeTask) -> None:
+        if len(body := task.tests.model_dump_json().encode()) > _LARGEST_INLINE_TESTS:
+            task.tests = StoredTests(sha256=hashlib.sha256(body).hexdigest())
+            self.inline_test_sets[task.tests.sha256] = body
+        if isinstance(task.tests, StoredTests):
+            self.named_test_sets.add(task.tests.sha256)
+
+
+def _packed(token_ids: list[int] | None) -> tuple[bytes | None, str | None]:
+    if token_ids is None:
+        return None, None
+    try:
+        return records.pack_tokens(token_ids), None
+    except struct.error:
+        return None, "a token id is outside the vocabulary: it does not fit in 32 bits"
+
+
+def _task(prompt: Prompt, fields: Mapping[str, Any], flaw: str | None) -> StoredTask:
+    return StoredTask(
+        task=msgspec.json.encode(fields["task"]),
+        type=prompt.task.type,
+        source=msgspec.json.encode(fields["messages"] if prompt.text is None else prompt.text),
+        prior=(prompt.prior.mean_reward, prompt.prior.rollouts) if prompt.prior else None,
+        temperature=prompt.temperature,
+        flaw=flaw,
+    )

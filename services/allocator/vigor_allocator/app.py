@@ -1,0 +1,71 @@
+"""Puts the allocator together."""
+
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+
+from fastapi import FastAPI
+from prometheus_client import CollectorRegistry
+
+from vigor_allocator.api import bodies, errors
+from vigor_allocator.api.batches import BatchRoutes
+from vigor_allocator.api.extras import TestSet, extra_router
+from vigor_allocator.grading.verifiers import Verifiers
+from vigor_allocator.journal.memory import MemoryJournal
+from vigor_allocator.journal.redis import RedisJournal, connect
+from vigor_allocator.journal.store import Capacity, Journal
+from vigor_allocator.metrics import Metrics
+from vigor_allocator.pool.pool import Pool
+from vigor_allocator.pool.routes import pool_router
+from vigor_allocator.run.owner import Services
+from vigor_allocator.scheduler import Scheduler
+from vigor_allocator.settings import Settings
+from vigor_proto import Batch, PlanRequest
+from vigor_service.app import create_app
+
+
+def build_app(settings: Settings) -> FastAPI:
+    registry, replica = CollectorRegistry(), uuid.uuid4().hex
+    redis = connect(settings.redis.get_secret_value()) if settings.redis else None
+    capacity = Capacity(
+        max_bytes=settings.max_journal_mb * 2**20,
+        max_open=settings.max_open_batches,
+        retention_s=settings.retention_s,
+        lease_s=settings.lease_s,
+    )
+    journal: Journal = (
+        RedisJournal(capacity, redis, settings.namespace, replica)
+        if redis
+        else MemoryJournal(capacity)
+    )
+    metrics = Metrics(registry)
+    pool = Pool(
+        settings,
+        batches=journal,
+        registry=registry,
+        redis=redis,
+        namespace=settings.namespace,
+        replica=replica,
+    )
+    verifiers = Verifiers(settings, journal, metrics)
+    services = Services(journal, pool, verifiers, metrics, settings.lookahead)
+    scheduler = Scheduler(services)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        connection = redis or contextlib.nullcontext()
+        async with connection, pool.running(), verifiers.connected(), scheduler.running():
+            yield
+
+    async def why_unready() -> str | None:
+        return scheduler.journal_failure or pool.why_unready()
+
+    app = create_app(
+        "allocator", settings, registry=registry, why_unready=why_unready, lifespan=lifespan
+    )
+    app.include_router(BatchRoutes(settings, services, scheduler).router())
+    app.include_router(extra_router(journal))
+    app.include_router(pool_router(pool))
+    errors.install_handlers(app)
+    bodies.document(app, Batch, PlanRequest, TestSet)
+    return app

@@ -1,0 +1,46 @@
+"""Small tools for running tasks together, and for keeping the event loop prompt."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PIECE = 512
+
+
+async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Runs them until one returns or raises, which this then does too. None outlives it."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await stop(tasks)
+    for task in tasks:
+        if task in done:
+            task.result()
+
+
+async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    unfinished = everything = list(tasks)
+    while unfinished:
+        # Again and again, since a library's own timeout can swallow a cancellation.
+        for task in unfinished:
+            task.cancel()
+        unfinished = list((await asyncio.wait(unfinished, timeout=0.5))[1])
+    await asyncio.gather(*everything, return_exceptions=True)
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+async def in_pieces(items: Sequence[T], size: int = _PIECE) -> AsyncIterator[Sequence[T]]:
+    """Lets other tasks run between the pieces."""
+    for start in range(0, len(items), size):
+        if start:
+            await asyncio.sleep(0)
+        yield items[start : start + size]

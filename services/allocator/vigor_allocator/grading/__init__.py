@@ -1,0 +1,1 @@
+"""Gets rewards from the verifiers."""

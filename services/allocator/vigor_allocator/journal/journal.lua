@@ -1,0 +1,278 @@
+-- The Redis journal. A call is atomic: KEYS[1] is the namespace's prefix, ARGV[1] names the
+-- operation, ARGV[2] holds its options as JSON, and the rest are its binary arguments.
+--
+--   batch:ID    hash of the state, and of the blobs, whose names hold a colon
+--   LOG:ID      stream, for each of the four logs; entry N has the id N-1
+--   tests:SHA   a test set
+--   open        sorted set of open batches, by the end of their lease
+--   expiry      sorted set of ended batches and idle test sets, by when they expire
+--   spare       the part of those that may go sooner, oldest first
+--   charges     hash of the bytes that each counts for, and their total as `used`
+--   users       hash of how many open batches name each test set
+
+local prefix, options = KEYS[1], cjson.decode(ARGV[2])
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local id = options.id or ''
+local batch = prefix .. 'batch:' .. id
+local open, expiry, spare = prefix .. 'open', prefix .. 'expiry', prefix .. 'spare'
+local charges, users = prefix .. 'charges', prefix .. 'users'
+local LOGS = { 'events', 'groups', 'asks', 'answers' }
+local op = {}
+
+-- Lua prints a large number with an exponent, which Redis does not read as an integer.
+local function int(number) return string.format('%d', number) end
+
+local function get(field) return redis.call('HGET', batch, field) end
+
+local function state()
+  return redis.call('HMGET', batch, 'format', 'attempt', 'digest', 'status', 'error',
+    'header', 'tally', 'groups', 'asks')
+end
+
+local function is_open(name) return redis.call('ZSCORE', open, name) ~= false end
+
+local function holds(name, attempt, fence)
+  local held = redis.call('HMGET', prefix .. 'batch:' .. name, 'attempt', 'fence')
+  return held[1] == attempt and tonumber(held[2]) == fence
+end
+
+local function ring(audience)
+  redis.call('PUBLISH', prefix .. 'news', options.replica .. ' ' .. audience .. ' ' .. id)
+end
+
+local function used() return tonumber(redis.call('HGET', charges, 'used') or 0) end
+
+local function charge(item, size)
+  local before = tonumber(redis.call('HGET', charges, item) or 0)
+  if size ~= before then
+    redis.call('HINCRBY', charges, 'used', int(size - before))
+    redis.call('HSET', charges, item, int(size))
+  end
+end
+
+local function grow(bytes)
+  local size = redis.call('HINCRBY', batch, 'size', int(bytes))
+  charge('batch:' .. id, math.max(size, tonumber(get('reserved'))))
+  return size
+end
+
+local function keys_of(item)
+  local keys, name = { prefix .. item }, item:match('^batch:(.*)')
+  for _, log in ipairs(name and LOGS or {}) do table.insert(keys, prefix .. log .. ':' .. name) end
+  return keys
+end
+
+local function drop(item)
+  redis.call('UNLINK', unpack(keys_of(item)))
+  charge(item, 0)
+  redis.call('HDEL', charges, item)
+  redis.call('ZREM', expiry, item)
+  redis.call('ZREM', spare, item)
+end
+
+local function make_room(size)
+  while used() + size > options.max_bytes do
+    local oldest = redis.call('ZRANGE', spare, 0, 0)[1]
+    if not oldest then return false end
+    drop(oldest)
+  end
+  return true
+end
+
+-- Redis expires the keys too, so that a namespace empties after its last replica has gone.
+local function retire(item, is_spare)
+  local at = int(now + options.retention_ms)
+  redis.call('ZADD', expiry, at, item)
+  for _, key in ipairs(keys_of(item)) do redis.call('PEXPIREAT', key, at) end
+  if is_spare then redis.call('ZADD', spare, int(now), item) end
+end
+
+local function use_test_sets(hashes)
+  for _, sha in ipairs(hashes) do
+    redis.call('HINCRBY', users, sha, 1)
+    redis.call('PERSIST', prefix .. 'tests:' .. sha)
+    redis.call('ZREM', expiry, 'tests:' .. sha)
+    redis.call('ZREM', spare, 'tests:' .. sha)
+  end
+end
+
+local function leave_test_sets(hashes)
+  for _, sha in ipairs(hashes) do
+    if redis.call('HINCRBY', users, sha, -1) <= 0 then
+      redis.call('HDEL', users, sha)
+      retire('tests:' .. sha, true)
+    end
+  end
+end
+
+local function finish(status, reason)
+  redis.call('HSET', batch, 'status', status, 'error', reason)
+  redis.call('ZREM', open, id)
+  charge('batch:' .. id, tonumber(get('size')))
+  retire('batch:' .. id, status == 'cancelled')
+  leave_test_sets(cjson.decode(get('test_sets') or '[]'))
+end
+
+local function append(log, first, count)
+  local bytes = 0
+  for at = first, first + count - 1 do
+    local position = redis.call('HINCRBY', batch, log, 1)
+    redis.call('XADD', prefix .. log .. ':' .. id, int(position) .. '-1', 'v', ARGV[at])
+    bytes = bytes + #ARGV[at]
+  end
+  return bytes
+end
+
+-- Arguments: header, tally, then the name and value of each blob.
+function op.accept()
+  if get('attempt') then return { 'ok', state() } end
+  local missing, size = {}, 0
+  for _, sha in ipairs(options.test_sets) do
+    if redis.call('EXISTS', prefix .. 'tests:' .. sha) == 0 then table.insert(missing, sha) end
+  end
+  if #missing > 0 then return { 'missing', missing } end
+  if redis.call('ZCARD', open) >= options.max_open then return { 'too_many', {} } end
+  for at = 6, #ARGV, 2 do size = size + #ARGV[at] end
+  drop('batch:' .. id)
+  use_test_sets(options.test_sets)
+  if not make_room(math.max(size, options.reserved)) then
+    leave_test_sets(options.test_sets)
+    return { 'too_large', {} }
+  end
+  redis.call('HSET', batch, 'format', options.format, 'attempt', options.attempt,
+    'digest', options.digest, 'status', 'queued', 'header', ARGV[3], 'tally', ARGV[4],
+    'reserved', int(options.reserved), 'test_sets', cjson.encode(options.test_sets),
+    'events', 0, 'groups', 0, 'asks', 0, 'fence', 0)
+  for at = 5, #ARGV, 2 do redis.call('HSET', batch, ARGV[at], ARGV[at + 1]) end
+  redis.call('ZADD', open, 0, id)
+  grow(size)
+  return { 'ok', state() }
+end
+
+op.state = state
+
+function op.open_batches() return redis.call('ZRANGE', open, 0, -1) end
+
+function op.read()
+  local entries = redis.call('XRANGE', prefix .. options.log .. ':' .. id,
+    int(options.after + 1), '+', 'COUNT', options.limit)
+  for at, entry in ipairs(entries) do entries[at] = entry[2][2] end
+  return { state(), entries }
+end
+
+function op.claim()
+  local leased_until = redis.call('ZSCORE', open, id)
+  if not leased_until or tonumber(leased_until) > now then return false end
+  local format = get('format')
+  if not format then
+    -- Evicted by Redis itself, or deleted by hand.
+    redis.call('ZREM', open, id)
+    drop('batch:' .. id)
+  end
+  if not format or tonumber(format) > options.format then return false end
+  redis.call('ZADD', open, int(now + options.lease_ms), id)
+  return { get('attempt'), redis.call('HINCRBY', batch, 'fence', 1), tonumber(get('events')) }
+end
+
+function op.call_roll()
+  local lost = {}
+  for _, lease in ipairs(options.leases) do
+    if is_open(lease[1]) and holds(unpack(lease)) then
+      redis.call('ZADD', open, int(now + options.lease_ms), lease[1])
+    else
+      table.insert(lost, lease[1])
+    end
+  end
+  for _, item in ipairs(redis.call('ZRANGEBYSCORE', expiry, 0, int(now), 'LIMIT', 0, 1000)) do
+    drop(item)
+  end
+  make_room(0)
+  return { lost, redis.call('ZRANGEBYSCORE', open, 0, int(now)), used() }
+end
+
+function op.release()
+  if holds(id, options.attempt, options.fence) then redis.call('ZADD', open, 'XX', 0, id) end
+end
+
+-- Arguments: tally, events, the groups, the asks, the blobs' names and values, the deleted names.
+function op.commit()
+  if get('attempt') ~= options.attempt then return false end
+  local commits = tonumber(get('events'))
+  if options.number > commits + 1 then
+    -- Redis has lost writes that it acknowledged, and readers may hold groups from them. Under a
+    -- new attempt they start again, and the next owner carries on from what is left.
+    redis.call('HSET', batch, 'attempt', options.attempt .. '+')
+    redis.call('ZADD', open, 'XX', 0, id)
+    return false
+  end
+  if not holds(id, options.attempt, options.fence) then return false end
+  if options.number <= commits then return tonumber(get('size')) end
+  if not is_open(id) then return false end
+
+  local asks = 5 + options.groups
+  local blobs = asks + options.asks
+  local deleted = blobs + 2 * options.blobs
+  local bytes = append('events', 4, 1) + append('groups', 5, options.groups)
+    + append('asks', asks, options.asks)
+  for at = blobs, deleted - 1, 2 do
+    bytes = bytes + #ARGV[at + 1] - redis.call('HSTRLEN', batch, ARGV[at])
+    redis.call('HSET', batch, ARGV[at], ARGV[at + 1])
+  end
+  for at = deleted, #ARGV do
+    bytes = bytes - redis.call('HSTRLEN', batch, ARGV[at])
+    redis.call('HDEL', batch, ARGV[at])
+  end
+  redis.call('HSET', batch, 'tally', ARGV[3], 'status', options.status)
+  local size = grow(bytes)
+  if options.status == 'completed' then finish('completed', '') end
+  if options.ring then ring('readers') end
+  return size
+end
+
+function op.fail()
+  if is_open(id) and holds(id, options.attempt, options.fence) then
+    finish('failed', options.error)
+    ring('readers')
+  end
+end
+
+function op.cancel()
+  local format = get('format')
+  if format and tonumber(format) <= options.format and is_open(id) then
+    finish('cancelled', options.error)
+    ring('owner')
+    ring('readers')
+  end
+  return state()
+end
+
+function op.answer()
+  if get('attempt') ~= options.attempt then return false end
+  if is_open(id) then
+    grow(append('answers', 3, 1))
+    ring('owner')
+  end
+  return 1
+end
+
+function op.mark_delivered()
+  if get('attempt') ~= options.attempt then return false end
+  if not is_open(id) then redis.call('ZADD', spare, 'NX', int(now), 'batch:' .. id) end
+  return 1
+end
+
+function op.put_test_set()
+  local item = 'tests:' .. options.sha256
+  if redis.call('EXISTS', prefix .. item) == 0 then
+    drop(item)
+    if not make_room(#ARGV[3]) then return false end
+    redis.call('SET', prefix .. item, ARGV[3])
+    charge(item, #ARGV[3])
+  end
+  redis.call('ZREM', spare, item)
+  if redis.call('HEXISTS', users, options.sha256) == 0 then retire(item, false) end
+  return 1
+end
+
+return op[ARGV[1]]()

@@ -1,0 +1,250 @@
+"""The journal of a single replica. It has the Redis journal's rules, and ends with the process."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vigor_allocator.journal.records import Tally, encode
+from vigor_allocator.journal.store import (
+    OPEN,
+    Capacity,
+    Commit,
+    Journal,
+    Lease,
+    LeaseLost,
+    Log,
+    MissingTestSets,
+    NewBatch,
+    Roll,
+    State,
+    decode_header,
+    decode_tally,
+    gone,
+)
+from vigor_proto.batches import BatchStatus
+
+_Item = tuple[str, str]
+
+
+@dataclass
+class _Batch:
+    new: NewBatch
+    blobs: dict[str, bytes]
+    size: int
+    tally: bytes = encode(Tally())
+    status: BatchStatus = "queued"
+    error: str | None = None
+    logs: defaultdict[Log, list[bytes]] = field(default_factory=lambda: defaultdict(list))
+    fence: int = 0
+    leased_until: float = 0
+
+    def state(self) -> State:
+        return State(
+            id=self.new.id,
+            attempt=self.new.attempt,
+            digest=self.new.digest,
+            status=self.status,
+            error=self.error,
+            header=decode_header(self.new.header),
+            tally=decode_tally(self.tally),
+            groups=len(self.logs["groups"]),
+            asks=len(self.logs["asks"]),
+        )
+
+    def append(self, log: Log, entries: Sequence[bytes]) -> None:
+        self.logs[log].extend(entries)
+        self.size += sum(map(len, entries))
+
+
+class MemoryJournal(Journal):
+    def __init__(self, capacity: Capacity) -> None:
+        super().__init__(capacity)
+        self._batches: dict[str, _Batch] = {}
+        self._open: dict[str, _Batch] = {}
+        self._test_sets: dict[str, bytes] = {}
+        self._test_set_users: Counter[str] = Counter()
+        self._charges: dict[_Item, int] = {}
+        self._used = 0
+        # Both in order of time: what expires, and the part of it that may go sooner.
+        self._expiry: dict[_Item, float] = {}
+        self._spare: dict[_Item, None] = {}
+
+    async def relay_news(self) -> None:
+        """There is no other replica."""
+
+    async def accept(self, batch: NewBatch) -> State:
+        if batch.id in self._batches:
+            return self._batches[batch.id].state()
+        if missing := [sha for sha in batch.test_sets if sha not in self._test_sets]:
+            raise MissingTestSets(missing)
+        if len(self._open) >= self.capacity.max_open:
+            raise self.capacity.too_many()
+        size = sum(map(len, batch.blobs.values()))
+        self._use_test_sets(batch.test_sets)
+        if not self._make_room(max(size, batch.reserved)):
+            self._leave_test_sets(batch.test_sets)
+            raise self.capacity.too_large()
+        stored = self._batches[batch.id] = self._open[batch.id] = _Batch(batch, batch.blobs, size)
+        self._charge_open(stored)
+        return stored.state()
+
+    async def state(self, batch_id: str) -> State | None:
+        return batch.state() if (batch := self._batches.get(batch_id)) else None
+
+    async def open_batches(self) -> list[str]:
+        return list(self._open)
+
+    async def read(
+        self, batch_id: str, attempt: str, log: Log, after: int, limit: int
+    ) -> tuple[State, list[bytes]]:
+        batch = self._attempt(batch_id, attempt)
+        return batch.state(), batch.logs[log][after : after + limit]
+
+    async def blobs(self, batch_id: str, attempt: str, names: Sequence[str]) -> list[bytes | None]:
+        return list(map(self._attempt(batch_id, attempt).blobs.get, names))
+
+    async def claim(self, batch_id: str) -> Lease | None:
+        batch = self._open.get(batch_id)
+        if batch is None or batch.leased_until > time.monotonic():
+            return None
+        batch.fence += 1
+        batch.leased_until = time.monotonic() + self.capacity.lease_s
+        return Lease(batch_id, batch.new.attempt, batch.fence, len(batch.logs["events"]))
+
+    async def call_roll(self, leases: Sequence[Lease]) -> Roll:
+        now, lost = time.monotonic(), []
+        for lease in leases:
+            if batch := self._held(lease):
+                batch.leased_until = now + self.capacity.lease_s
+            else:
+                lost.append(lease.id)
+        while self._expiry and next(iter(self._expiry.values())) <= now:
+            self._drop(next(iter(self._expiry)))
+        self._make_room(0)
+        orphans = [name for name, batch in self._open.items() if batch.leased_until <= now]
+        return Roll(lost, orphans, self._used)
+
+    async def release(self, lease: Lease) -> None:
+        if batch := self._held(lease):
+            batch.leased_until = 0
+
+    async def commit(self, lease: Lease, commit: Commit) -> int:
+        batch = self._batches.get(lease.id)
+        if batch is None or (batch.new.attempt, batch.fence) != (lease.attempt, lease.fence):
+            raise LeaseLost
+        if commit.number <= len(batch.logs["events"]):
+            return batch.size
+        if batch.status not in OPEN:
+            raise LeaseLost
+        for name, blob in commit.blobs.items():
+            batch.size += len(blob) - len(batch.blobs.get(name, b""))
+            batch.blobs[name] = blob
+        for name in commit.deleted:
+            batch.size -= len(batch.blobs.pop(name, b""))
+        batch.append("events", [commit.events])
+        batch.append("groups", commit.groups)
+        batch.append("asks", commit.asks)
+        batch.tally = commit.tally
+        if commit.status in OPEN:
+            batch.status = commit.status
+            self._charge_open(batch)
+        else:
+            self._finish(batch, commit.status, None)
+        if commit.concerns_readers:
+            self.bell.ring("readers", lease.id)
+        return batch.size
+
+    async def fail(self, lease: Lease, error: str) -> None:
+        if batch := self._held(lease):
+            self._finish(batch, "failed", error)
+            self.bell.ring("readers", lease.id)
+
+    async def cancel(self, batch_id: str, reason: str | None = None) -> State | None:
+        if batch := self._open.get(batch_id):
+            self._finish(batch, "cancelled", reason)
+            self.bell.ring("owner", batch_id)
+            self.bell.ring("readers", batch_id)
+        return await self.state(batch_id)
+
+    async def answer(self, batch_id: str, attempt: str, answers: bytes) -> None:
+        batch = self._attempt(batch_id, attempt)
+        if batch.status in OPEN:
+            batch.append("answers", [answers])
+            self._charge_open(batch)
+            self.bell.ring("owner", batch_id)
+
+    async def mark_delivered(self, batch_id: str, attempt: str) -> None:
+        if self._attempt(batch_id, attempt).status not in OPEN:
+            self._spare["batch", batch_id] = None
+
+    async def put_test_set(self, sha256: str, body: bytes) -> None:
+        if sha256 not in self._test_sets and not self._make_room(len(body)):
+            raise self.capacity.too_large()
+        self._test_sets[sha256] = body
+        self._charge(("tests", sha256), len(body))
+        if sha256 not in self._test_set_users:
+            self._retire(("tests", sha256), spare=False)
+
+    async def test_set(self, sha256: str) -> bytes | None:
+        return self._test_sets.get(sha256)
+
+    def _attempt(self, batch_id: str, attempt: str) -> _Batch:
+        batch = self._batches.get(batch_id)
+        if batch is None or batch.new.attempt != attempt:
+            raise gone(batch_id)
+        return batch
+
+    def _held(self, lease: Lease) -> _Batch | None:
+        batch = self._open.get(lease.id)
+        is_held = batch and (batch.new.attempt, batch.fence) == (lease.attempt, lease.fence)
+        return batch if is_held else None
+
+    def _finish(self, batch: _Batch, status: BatchStatus, error: str | None) -> None:
+        batch.status, batch.error = status, error
+        del self._open[batch.new.id]
+        self._charge(("batch", batch.new.id), batch.size)
+        self._retire(("batch", batch.new.id), spare=status == "cancelled")
+        self._leave_test_sets(batch.new.test_sets)
+
+    def _use_test_sets(self, hashes: Sequence[str]) -> None:
+        for sha in hashes:
+            self._test_set_users[sha] += 1
+            self._keep(("tests", sha))
+
+    def _leave_test_sets(self, hashes: Sequence[str]) -> None:
+        for sha in hashes:
+            self._test_set_users[sha] -= 1
+            if not self._test_set_users[sha]:
+                del self._test_set_users[sha]
+                self._retire(("tests", sha), spare=True)
+
+    def _charge_open(self, batch: _Batch) -> None:
+        self._charge(("batch", batch.new.id), max(batch.size, batch.new.reserved))
+
+    def _charge(self, item: _Item, size: int) -> None:
+        self._used += size - self._charges.get(item, 0)
+        self._charges[item] = size
+
+    def _keep(self, item: _Item) -> None:
+        self._expiry.pop(item, None)
+        self._spare.pop(item, None)
+
+    def _retire(self, item: _Item, *, spare: bool) -> None:
+        self._keep(item)
+        self._expiry[item] = time.monotonic() + self.capacity.retention_s
+        if spare:
+            self._spare[item] = None
+
+    def _make_room(self, size: int) -> bool:
+        while self._used + size > self.capacity.max_bytes:
+            if not self._spare:
+                return False
+            self._drop(next(iter(self._spare)))
+        return True
+
+    def _drop(self, item: _Item) -> None:
+        kind, name = item
+        (self._batches if kind == "batch" else self._test_sets).pop(name)
+        self._used -= self._charges.pop(item)
+        self._keep(item)

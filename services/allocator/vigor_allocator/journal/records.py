@@ -1,0 +1,185 @@
+"""What the journal holds for a batch. Stores treat all of it as bytes.
+
+Records are MessagePack arrays, so a new field goes last and has a default. Any other change
+raises `FORMAT`.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from vigor_proto.stream import Outcome
+
+FORMAT = 1
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Record(msgspec.Struct, array_like=True):
+    pass
+
+
+class Header(Record):
+    """Fixed at acceptance."""
+
+    settings: bytes
+    """`BatchSettings` as JSON, with every default filled in."""
+    prompts: int
+    accepted_at: float
+
+
+class Tally(Record):
+    """The owner's running totals, replaced at each commit."""
+
+    scored: int = 0
+    grouped: int = 0
+    audited: int = 0
+    discarded: int = 0
+    policy_version: int | None = None
+    waiting_for: str | None = None
+    started_at: float | None = None
+
+
+class StoredPrompt(Record):
+    """What a group echoes of its prompt."""
+
+    id: str
+    metadata: bytes
+    tokens: bytes | None
+    """Null until the prompt has been tokenized."""
+
+
+class StoredTask(Record):
+    """What only the owner needs of a prompt."""
+
+    task: bytes
+    """As the verifier takes it: JSON, with a large test set replaced by its hash."""
+    type: str
+    source: bytes
+    """The prompt's text or messages, as JSON."""
+    prior: tuple[float, float] | None
+    temperature: float | None
+    flaw: str | None
+    """Why no engine could take it, if that was plain at acceptance."""
+
+
+class StoredRollout(Record):
+    tokens: bytes
+    logprobs: bytes
+    text: str
+    finish_reason: Literal["stop", "length"]
+    policy_version: int
+    newest_policy_version: int
+
+
+class Generated(Record, gc=False):
+    prompt: int
+    index: int
+    tokens: int
+    size: int
+    """The bytes of its blob."""
+
+
+class Score(Record, gc=False):
+    prompt: int
+    index: int
+    reward: float
+    passed: int | None = None
+    total: int | None = None
+
+
+class Fault(Record):
+    """A slot that can have no reward. It ends the prompt if the plan comes to need it."""
+
+    prompt: int
+    index: int | None
+    """Null where the prompt was known to be unservable before the plan began."""
+    error: str
+
+
+class Events(Record):
+    """One entry of the `events` log, which is all that a replay reads."""
+
+    generated: list[Generated]
+    scores: list[Score]
+    faults: list[Fault]
+
+
+class Member(Record, gc=False):
+    """A rollout's place in its group."""
+
+    score: Score
+    size: int
+    round: int
+    advantage: float
+    train: bool
+    audit: bool
+
+
+class StoredGroup(Record):
+    """One entry of the `groups` log. Its position there is its `seq`."""
+
+    prompt: int
+    position: int
+    prompt_size: int
+    outcome: Outcome
+    error: str | None
+    members: list[Member]
+
+
+class Ask(Record):
+    """One entry of the `asks` log: a rollout that the caller is to score."""
+
+    prompt: int
+    prompt_id: str
+    index: int
+    size: int
+
+
+Answers = list[tuple[str, int, float | None]]
+"""One entry of the `answers` log: prompt id, index and reward."""
+
+ASK_OPEN, ASK_SETTLED = b"?", b"."
+
+
+def prompt_blob(prompt: int) -> str:
+    return f"p:{prompt}"
+
+
+def task_blob(prompt: int) -> str:
+    return f"t:{prompt}"
+
+
+def rollout_blob(prompt: int, index: int) -> str:
+    return f"r:{prompt}:{index}"
+
+
+def ask_blob(prompt_id: str, index: int) -> str:
+    return f"a:{index}:{prompt_id}"
+
+
+def pack_tokens(token_ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(token_ids)}i", *token_ids)
+
+
+def unpack_tokens(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // 4}i", packed)
+
+
+def pack_logprobs(logprobs: Sequence[float]) -> bytes:
+    """Four bytes each where that loses nothing, as with every real engine. Otherwise eight."""
+    singles = struct.Struct(f"<{len(logprobs)}f")
+    try:
+        packed = singles.pack(*logprobs)
+        if singles.unpack(packed) == tuple(logprobs):
+            return packed
+    except OverflowError:
+        pass
+    return struct.pack(f"<{len(logprobs)}d", *logprobs)
+
+
+def unpack_logprobs(rollout: StoredRollout) -> tuple[float, ...]:
+    width = "f" if len(rollout.logprobs) == len(rollout.tokens) else "d"
+    return struct.unpack(f"<{len(rollout.tokens) // 4}{width}", rollout.logprobs)

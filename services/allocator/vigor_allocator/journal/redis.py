@@ -1,0 +1,230 @@
+"""The journal that replicas share. Its rules are in `journal.lua`, where each call is atomic."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from itertools import chain
+from typing import Any
+
+import msgspec
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from vigor_allocator.journal.records import FORMAT, Tally, encode
+from vigor_allocator.journal.store import (
+    Capacity,
+    Commit,
+    Journal,
+    JournalUnavailable,
+    Lease,
+    LeaseLost,
+    Log,
+    MissingTestSets,
+    NewBatch,
+    Roll,
+    State,
+    decode_header,
+    decode_tally,
+    gone,
+)
+from vigor_proto import VigorError
+
+_TIMEOUT_S = 10
+_RESUBSCRIBE_S = 0.5
+
+
+def connect(url: str) -> Redis:
+    """Connects at the first command. One retry covers a connection left from before a restart."""
+    try:
+        connections = BlockingConnectionPool.from_url(
+            url,
+            max_connections=64,
+            timeout=_TIMEOUT_S,
+            socket_timeout=_TIMEOUT_S,
+            socket_connect_timeout=_TIMEOUT_S / 5,
+            retry=Retry(NoBackoff(), 1),
+        )
+    except ValueError as error:
+        raise VigorError(f"--redis: {error}") from None
+    return Redis.from_pool(connections)
+
+
+@contextlib.contextmanager
+def _reaching_redis() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, OSError) as error:
+        raise JournalUnavailable(f"Redis is unavailable: {error}") from error
+
+
+def _state(batch_id: str, fields: list[Any]) -> State | None:
+    version, attempt, digest, status, error, header, tally, groups, asks = fields
+    if version is None:
+        return None
+    if int(version) > FORMAT:
+        raise JournalUnavailable(
+            f"batch {batch_id!r} is in journal format {int(version)}, and this allocator reads "
+            f"formats up to {FORMAT}; upgrade vigor-rl"
+        )
+    return State(
+        id=batch_id,
+        attempt=attempt.decode(),
+        digest=digest.decode(),
+        status=status.decode(),
+        error=error.decode() if error else None,
+        header=decode_header(header),
+        tally=decode_tally(tally),
+        groups=int(groups),
+        asks=int(asks),
+    )
+
+
+class RedisJournal(Journal):
+    def __init__(self, capacity: Capacity, redis: Redis, namespace: str, replica: str) -> None:
+        super().__init__(capacity)
+        self._redis = redis
+        self._prefix = f"vigor:{{{namespace}}}:journal:"
+        self._replica = replica
+        self._script = redis.register_script((files(__package__) / "journal.lua").read_text())
+        self._options = {
+            "format": FORMAT,
+            "replica": replica,
+            "max_bytes": capacity.max_bytes,
+            "max_open": capacity.max_open,
+            "retention_ms": round(capacity.retention_s * 1000),
+            "lease_ms": round(capacity.lease_s * 1000),
+        }
+
+    async def relay_news(self) -> None:
+        while True:
+            with contextlib.suppress(JournalUnavailable), _reaching_redis():
+                async with self._redis.pubsub() as news:
+                    await news.subscribe(self._prefix + "news")
+                    while True:
+                        self._relay(await news.get_message(timeout=_TIMEOUT_S))
+            await asyncio.sleep(_RESUBSCRIBE_S)
+
+    def _relay(self, message: dict[str, Any] | None) -> None:
+        if message and message["type"] == "subscribe":
+            # Whatever was published while the subscription was down is lost.
+            self.bell.ring_all()
+        elif message and message["type"] == "message":
+            replica, audience, batch_id = message["data"].decode().rsplit(" ", 2)
+            if replica != self._replica:
+                self.bell.ring(audience, batch_id)
+
+    async def accept(self, batch: NewBatch) -> State:
+        verdict, detail = await self._call(
+            "accept",
+            [batch.header, encode(Tally()), *chain.from_iterable(batch.blobs.items())],
+            id=batch.id,
+            attempt=batch.attempt,
+            digest=batch.digest,
+            test_sets=batch.test_sets,
+            reserved=batch.reserved,
+        )
+        match verdict:
+            case b"missing":
+                raise MissingTestSets([sha.decode() for sha in detail])
+            case b"too_many":
+                raise self.capacity.too_many()
+            case b"too_large":
+                raise self.capacity.too_large()
+        state = _state(batch.id, detail)
+        assert state is not None
+        return state
+
+    async def state(self, batch_id: str) -> State | None:
+        return _state(batch_id, await self._call("state", id=batch_id))
+
+    async def open_batches(self) -> list[str]:
+        return [name.decode() for name in await self._call("open_batches")]
+
+    async def read(
+        self, batch_id: str, attempt: str, log: Log, after: int, limit: int
+    ) -> tuple[State, list[bytes]]:
+        fields, entries = await self._call("read", id=batch_id, log=log, after=after, limit=limit)
+        state = _state(batch_id, fields)
+        if state is None or state.attempt != attempt:
+            raise gone(batch_id)
+        return state, entries
+
+    async def blobs(self, batch_id: str, attempt: str, names: Sequence[str]) -> list[bytes | None]:
+        with _reaching_redis():
+            values: Any = await self._redis.hmget(
+                f"{self._prefix}batch:{batch_id}", ["attempt", *names]
+            )
+        if values[0] != attempt.encode():
+            raise gone(batch_id)
+        return list(values[1:])
+
+    async def claim(self, batch_id: str) -> Lease | None:
+        claimed = await self._call("claim", id=batch_id)
+        return Lease(batch_id, claimed[0].decode(), *claimed[1:]) if claimed else None
+
+    async def call_roll(self, leases: Sequence[Lease]) -> Roll:
+        held = [(lease.id, lease.attempt, lease.fence) for lease in leases]
+        lost, orphans, used = await self._call("call_roll", leases=held)
+        return Roll([name.decode() for name in lost], [name.decode() for name in orphans], used)
+
+    async def release(self, lease: Lease) -> None:
+        await self._call("release", id=lease.id, attempt=lease.attempt, fence=lease.fence)
+
+    async def commit(self, lease: Lease, commit: Commit) -> int:
+        blobs = chain.from_iterable(commit.blobs.items())
+        size = await self._call(
+            "commit",
+            [commit.tally, commit.events, *commit.groups, *commit.asks, *blobs, *commit.deleted],
+            id=lease.id,
+            attempt=lease.attempt,
+            fence=lease.fence,
+            number=commit.number,
+            status=commit.status,
+            ring=commit.concerns_readers,
+            groups=len(commit.groups),
+            asks=len(commit.asks),
+            blobs=len(commit.blobs),
+        )
+        if size is None:
+            raise LeaseLost
+        if commit.concerns_readers:
+            self.bell.ring("readers", lease.id)
+        return int(size)
+
+    async def fail(self, lease: Lease, error: str) -> None:
+        await self._call("fail", id=lease.id, attempt=lease.attempt, fence=lease.fence, error=error)
+        self.bell.ring("readers", lease.id)
+
+    async def cancel(self, batch_id: str, reason: str | None = None) -> State | None:
+        fields = await self._call("cancel", id=batch_id, error=reason or "")
+        self.bell.ring("owner", batch_id)
+        self.bell.ring("readers", batch_id)
+        return _state(batch_id, fields)
+
+    async def answer(self, batch_id: str, attempt: str, answers: bytes) -> None:
+        if not await self._call("answer", [answers], id=batch_id, attempt=attempt):
+            raise gone(batch_id)
+        self.bell.ring("owner", batch_id)
+
+    async def mark_delivered(self, batch_id: str, attempt: str) -> None:
+        if not await self._call("mark_delivered", id=batch_id, attempt=attempt):
+            raise gone(batch_id)
+
+    async def put_test_set(self, sha256: str, body: bytes) -> None:
+        if not await self._call("put_test_set", [body], sha256=sha256):
+            raise self.capacity.too_large()
+
+    async def test_set(self, sha256: str) -> bytes | None:
+        with _reaching_redis():
+            body: Any = await self._redis.get(f"{self._prefix}tests:{sha256}")
+        return None if body is None else bytes(body)
+
+    async def _call(
+        self, operation: str, values: Sequence[bytes | str] = (), **options: Any
+    ) -> Any:
+        arguments = [operation, msgspec.json.encode(self._options | options), *values]
+        with _reaching_redis():
+            return await self._script(keys=[self._prefix], args=arguments)

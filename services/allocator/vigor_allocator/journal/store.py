@@ -1,0 +1,248 @@
+"""The contract that the memory and the Redis journal both keep.
+
+A batch is a state, named blobs and four append-only logs. One replica at a time holds its lease,
+and only that one can commit. Every write can safely be repeated, since its reply may be lost.
+"""
+
+import asyncio
+import contextlib
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from vigor_allocator.journal.records import Header, Tally
+from vigor_proto import VigorError
+from vigor_proto.batches import BatchStatus
+
+Log = Literal["events", "groups", "asks", "answers"]
+Audience = Literal["owner", "readers"]
+OPEN = ("queued", "running")
+
+
+class JournalUnavailable(VigorError):
+    """The store cannot be used now. The call may or may not have taken effect."""
+
+
+class JournalFull(VigorError):
+    pass
+
+
+class TooLarge(VigorError):
+    pass
+
+
+class MissingTestSets(VigorError):
+    def __init__(self, hashes: list[str]) -> None:
+        super().__init__(f"{len(hashes)} test sets are not stored; PUT them to /v1/test-sets")
+        self.hashes = hashes
+
+
+class BatchGone(VigorError):
+    """The attempt is no longer in the journal."""
+
+
+class LeaseLost(Exception):
+    """The batch has ended, or belongs to another replica now."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_bytes: int
+    max_open: int
+    retention_s: float
+    lease_s: float
+
+    def require_fits(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise TooLarge(
+                f"{size} bytes are more than the whole journal's {self.max_bytes // 2**20} MB; "
+                "raise --max-journal-mb, or send fewer prompts"
+            )
+
+    def too_many(self) -> JournalFull:
+        return JournalFull(f"{self.max_open} batches are open already (--max-open-batches)")
+
+    def too_large(self) -> JournalFull:
+        return JournalFull(
+            f"open and unread batches fill the journal's {self.max_bytes // 2**20} MB "
+            "(--max-journal-mb)"
+        )
+
+
+@dataclass(frozen=True)
+class NewBatch:
+    id: str
+    attempt: str
+    digest: str
+    header: bytes
+    blobs: dict[str, bytes]
+    test_sets: list[str]
+    reserved: int
+    """The least that it counts for while it is open."""
+
+
+@dataclass(frozen=True)
+class State:
+    id: str
+    attempt: str
+    digest: str
+    status: BatchStatus
+    error: str | None
+    header: Header
+    tally: Tally
+    groups: int
+    asks: int
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in OPEN
+
+
+decode_header = msgspec.msgpack.Decoder(Header).decode
+decode_tally = msgspec.msgpack.Decoder(Tally).decode
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: str
+    attempt: str
+    fence: int
+    """Counts the batch's owners. A write under an earlier fence is refused."""
+    commits: int
+
+
+@dataclass
+class Commit:
+    """Applied whole or not at all. Blobs are written before others are deleted."""
+
+    number: int
+    tally: bytes
+    status: Literal["queued", "running", "completed"]
+    events: bytes
+    groups: list[bytes] = field(default_factory=list)
+    asks: list[bytes] = field(default_factory=list)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+
+    @property
+    def concerns_readers(self) -> bool:
+        return bool(self.groups or self.asks) or self.status not in OPEN
+
+
+@dataclass(frozen=True)
+class Roll:
+    lost: list[str]
+    orphans: list[str]
+    used_bytes: int
+
+
+class Bell:
+    """Wakes those in this process who wait for news of a batch. Only ever a hint to look."""
+
+    def __init__(self) -> None:
+        self._waiting: defaultdict[tuple[str, str], set[asyncio.Event]] = defaultdict(set)
+
+    @contextlib.contextmanager
+    def listen(self, audience: Audience, batch_id: str) -> Iterator[asyncio.Event]:
+        topic, news = (audience, batch_id), asyncio.Event()
+        self._waiting[topic].add(news)
+        try:
+            yield news
+        finally:
+            self._waiting[topic].discard(news)
+            if not self._waiting[topic]:
+                del self._waiting[topic]
+
+    def ring(self, audience: str, batch_id: str) -> None:
+        for news in self._waiting.get((audience, batch_id), ()):
+            news.set()
+
+    def ring_all(self) -> None:
+        for topic in self._waiting:
+            self.ring(*topic)
+
+
+class Journal(ABC):
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.bell = Bell()
+
+    async def is_open(self, batch_id: str) -> bool:
+        return batch_id in await self.open_batches()
+
+    async def cancel_all(self, reason: str) -> None:
+        for batch_id in await self.open_batches():
+            await self.cancel(batch_id, reason)
+
+    @abstractmethod
+    async def relay_news(self) -> None:
+        """Rings the bell for what other replicas write, until cancelled."""
+
+    @abstractmethod
+    async def accept(self, batch: NewBatch) -> State:
+        """Stores a batch, or leaves alone the one that has its id. Returns whichever stands."""
+
+    @abstractmethod
+    async def state(self, batch_id: str) -> State | None: ...
+
+    @abstractmethod
+    async def open_batches(self) -> list[str]: ...
+
+    @abstractmethod
+    async def read(
+        self, batch_id: str, attempt: str, log: Log, after: int, limit: int
+    ) -> tuple[State, list[bytes]]:
+        """The entries that follow the first `after`, and the state at that same moment."""
+
+    @abstractmethod
+    async def blobs(
+        self, batch_id: str, attempt: str, names: Sequence[str]
+    ) -> list[bytes | None]: ...
+
+    @abstractmethod
+    async def claim(self, batch_id: str) -> Lease | None:
+        """Takes an open batch whose lease has lapsed or was never taken."""
+
+    @abstractmethod
+    async def call_roll(self, leases: Sequence[Lease]) -> Roll:
+        """Renews leases, finds orphans, and drops what has expired."""
+
+    @abstractmethod
+    async def release(self, lease: Lease) -> None: ...
+
+    @abstractmethod
+    async def commit(self, lease: Lease, commit: Commit) -> int:
+        """Returns the bytes that the batch now holds."""
+
+    @abstractmethod
+    async def fail(self, lease: Lease, error: str) -> None: ...
+
+    @abstractmethod
+    async def cancel(self, batch_id: str, reason: str | None = None) -> State | None:
+        """Ends a batch if it is open. Needs no lease."""
+
+    @abstractmethod
+    async def answer(self, batch_id: str, attempt: str, answers: bytes) -> None:
+        """Appends to the `answers` log of an open batch. Needs no lease."""
+
+    @abstractmethod
+    async def mark_delivered(self, batch_id: str, attempt: str) -> None:
+        """A reader has had all of it, so it may make way for new batches before it expires."""
+
+    @abstractmethod
+    async def put_test_set(self, sha256: str, body: bytes) -> None:
+        """It stays until a batch has used it, or it expires."""
+
+    @abstractmethod
+    async def test_set(self, sha256: str) -> bytes | None: ...
+
+
+def gone(batch_id: str) -> BatchGone:
+    return BatchGone(
+        f"this attempt at batch {batch_id!r} has expired, or the journal lost its data; "
+        "submit the batch again and read it from the start"
+    )

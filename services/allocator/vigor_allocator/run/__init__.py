@@ -1,0 +1,1 @@
+"""One batch, as its owner runs it."""

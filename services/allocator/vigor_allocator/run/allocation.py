@@ -1,0 +1,151 @@
+"""The loop: replay the strategy on the journal, start the missing slots, emit the closed groups."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from vigor_allocator.concurrency import in_pieces
+from vigor_allocator.journal.records import Fault, Member, Score, StoredGroup
+from vigor_allocator.metrics import Metrics, round_label
+from vigor_allocator.run.lookahead import Lookahead
+from vigor_allocator.run.recovery import Row
+from vigor_allocator.run.slots import Slots
+from vigor_allocator.run.writer import Writer
+from vigor_core import ClosedGroup, Replay, Rules, is_mixed
+from vigor_core.arrays import Ints
+from vigor_proto.batches import BatchSettings, Prior
+
+T = TypeVar("T")
+
+_LARGEST_PLAN_ON_THE_LOOP = 1024
+_PROMPTS_AT_ONCE = 64
+
+
+class Allocation:
+    def __init__(
+        self,
+        settings: BatchSettings,
+        rows: Sequence[Row],
+        slots: Slots,
+        writer: Writer,
+        metrics: Metrics,
+    ) -> None:
+        self._settings = settings
+        self._rules = Rules.of(settings)
+        self._rows = rows
+        self._slots = slots
+        self._writer = writer
+        self._metrics = metrics
+        self._needed = self._guessed = np.zeros(len(rows), np.int64)
+        self._most = self._rules.cost(len(rows)).rollouts
+
+    async def run(self, *, look_ahead: bool) -> None:
+        """Returns once every group has been given to the writer."""
+        journalled = [result for row in self._rows for result in row.results.values()]
+        await self._compute(lambda: self._replay_journal(journalled))
+        while True:
+            self._record(self._slots.take_results())
+            progress = await self._compute(self._replay.advance)
+            if progress.needed or progress.closed:
+                await self._start_needed()
+                await self._emit(progress.closed)
+            if self._replay.done:
+                return
+            if look_ahead and self._worth_guessing():
+                await self._start_guessed()
+            await self._slots.news.wait()
+
+    async def _compute(self, work: Callable[[], T]) -> T:
+        """A large plan's steps would hold up heartbeats. Only this task touches the replay."""
+        if len(self._rows) <= _LARGEST_PLAN_ON_THE_LOOP:
+            return work()
+        return await asyncio.to_thread(work)
+
+    def _replay_journal(self, results: Sequence[Score | Fault]) -> None:
+        settings, rows = self._settings, self._rows
+        self._replay = Replay(
+            self._rules,
+            [row.prompt.id for row in rows],
+            [_prior(row.task.prior) for row in rows],
+            seed=settings.seed,
+            step=settings.step,
+            unservable=[result.prompt for result in results if result.index is None],
+        )
+        self._lookahead = Lookahead(self._replay, len(rows), settings.success_threshold)
+        self._record(results)
+
+    def _record(self, results: Iterable[Score | Fault]) -> None:
+        for result in results:
+            if isinstance(result, Score):
+                self._replay.record(result.prompt, result.index, result.reward)
+                self._lookahead.record(result.prompt, result.reward)
+            elif result.index is not None:
+                self._replay.fail(result.prompt, result.index)
+
+    async def _start_needed(self) -> None:
+        before, self._needed = self._needed, self._replay.sizes
+        await _for_each_change(before, self._needed, self._slots.need)
+        self._slots.pace()
+
+    def _worth_guessing(self) -> bool:
+        return self._lookahead.is_due(self._slots.awaited) and self._needed.sum() < self._most
+
+    async def _start_guessed(self) -> None:
+        before, self._guessed = self._guessed, await self._compute(self._lookahead.likely_sizes)
+        await _for_each_change(before, self._guessed, self._slots.guess)
+
+    async def _emit(self, closed: Sequence[ClosedGroup]) -> None:
+        async for groups in in_pieces(closed, _PROMPTS_AT_ONCE):
+            for group in groups:
+                row = self._rows[group.prompt]
+                # An earlier owner may have emitted it.
+                if not row.closed:
+                    discarded = self._slots.close(group.prompt)
+                    unused = [index for index in row.generated if index >= len(group.rewards)]
+                    self._writer.closed(_stored(group, row), unused, discarded)
+                    self._count(group, row, discarded)
+                row.generated.clear()
+                row.results.clear()
+
+    def _count(self, group: ClosedGroup, row: Row, discarded: int) -> None:
+        metrics = self._metrics
+        metrics.groups.labels(group.outcome).inc()
+        if group.outcome == "kept" and is_mixed(group.rewards[: group.audit.count(False)]):
+            metrics.mixed_groups.inc()
+        for number in set(group.rounds):
+            tokens = [row.generated[i].tokens for i, r in enumerate(group.rounds) if r == number]
+            metrics.rollouts.labels(round_label(number)).inc(len(tokens))
+            metrics.tokens.labels(round_label(number)).inc(sum(tokens))
+        if discarded:
+            needed = self._needed[group.prompt]
+            metrics.discarded_rollouts.inc(discarded)
+            metrics.discarded_tokens.inc(
+                sum(each.tokens for each in row.generated.values() if each.index >= needed)
+            )
+
+
+async def _for_each_change(before: Ints, after: Ints, act: Callable[[int, int], None]) -> None:
+    async for prompts in in_pieces(np.flatnonzero(before != after).tolist(), _PROMPTS_AT_ONCE):
+        for prompt in prompts:
+            act(prompt, int(after[prompt]))
+
+
+def _prior(stored: tuple[float, float] | None) -> Prior | None:
+    return Prior(mean_reward=stored[0], rollouts=stored[1]) if stored else None
+
+
+def _stored(group: ClosedGroup, row: Row) -> StoredGroup:
+    members = []
+    for index, place in enumerate(
+        zip(group.rounds, group.advantages, group.train, group.audit, strict=True)
+    ):
+        score = row.results[index]
+        assert isinstance(score, Score)
+        members.append(Member(score, row.generated[index].size, *place))
+    error = None
+    if group.outcome == "error":
+        faults = [result for result in row.results.values() if isinstance(result, Fault)]
+        error = min(faults, key=lambda fault: fault.index or 0).error
+    return StoredGroup(group.prompt, group.position, row.prompt_size, group.outcome, error, members)

@@ -1,0 +1,76 @@
+"""Guesses the rewards that are not known yet, to find the slots that the plan will likely need."""
+
+from array import array
+
+import numpy as np
+
+from vigor_core import Replay
+from vigor_core.arrays import Bools, Floats, Ints
+
+GUESSES = 16
+AGREEING = 15
+"""A slot starts early once this many of the guesses need it."""
+_NEWS_SHARE = 8
+"""Guess again once one in this many of the awaited rewards has come. A batch then takes a number
+of forecasts that grows with the logarithm of its size."""
+
+
+class Lookahead:
+    """Splits the batch's rewards into high and low, and gives each prompt a Beta posterior for its
+    share of high ones. With rewards of 0 and 1 that is the posterior of its pass rate.
+    """
+
+    def __init__(self, replay: Replay, prompts: int, success_threshold: float) -> None:
+        self._replay = replay
+        self._prompts = prompts
+        self._success_threshold = success_threshold
+        self._owners, self._rewards = array("q"), array("d")
+        self._known_at_last_forecast: int | None = None
+        self._rng = np.random.default_rng(0)
+
+    def record(self, prompt: int, reward: float) -> None:
+        self._owners.append(prompt)
+        self._rewards.append(reward)
+
+    def is_due(self, awaited: int) -> bool:
+        if self._known_at_last_forecast is None:
+            return True
+        news = len(self._rewards) - self._known_at_last_forecast
+        return news > 0 and news * _NEWS_SHARE >= awaited
+
+    def likely_sizes(self) -> Ints:
+        """For each prompt, the number of slots that nearly every guess needs."""
+        self._known_at_last_forecast = len(self._rewards)
+        owners, rewards = np.array(self._owners), np.array(self._rewards)
+        is_high, values = self._split(rewards)
+        highs = np.bincount(owners[is_high], minlength=self._prompts)
+        lows = np.bincount(owners[~is_high], minlength=self._prompts)
+        # The prior is worth one rollout, at the batch's own rate.
+        rate = (is_high.sum() + 1) / (len(rewards) + 2)
+        sizes = [
+            self._forecast(self._rng.beta(highs + rate, lows + 1 - rate), *values)
+            for _ in range(GUESSES)
+        ]
+        likely: Ints = np.sort(sizes, axis=0)[GUESSES - AGREEING]
+        return likely
+
+    def _split(self, rewards: Floats) -> tuple[Bools, tuple[Floats, Floats]]:
+        """Which rewards are high, and the high and the low values to draw from."""
+        threshold = self._success_threshold
+        is_high = rewards >= threshold
+        if len(rewards) and (is_high.all() or not is_high.any()):
+            is_high = rewards > rewards.min() / 2 + rewards.max() / 2
+        if is_high.any():
+            return is_high, (rewards[is_high], rewards[~is_high])
+        return rewards >= threshold, (np.array([threshold]), np.array([threshold - 1]))
+
+    def _forecast(self, high_rate: Floats, high: Floats, low: Floats) -> Ints:
+        def draw(prompts: Ints, _: Ints) -> Floats:
+            chance, pick = self._rng.random((2, len(prompts)))
+            return np.where(
+                chance < high_rate[prompts],
+                high[(pick * len(high)).astype(int)],
+                low[(pick * len(low)).astype(int)],
+            )
+
+        return self._replay.forecast(draw)
