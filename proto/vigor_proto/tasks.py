@@ -20,6 +20,8 @@ class MathTask(Strict):
     """The gold answer, as LaTeX or plain text."""
     format: Literal["any", "stated", "boxed", "hash", "answer_line", "answer_tags"] = "any"
     """How the answer must be given. `stated` takes any marker; `any` also takes the last number."""
+    tolerance: float = Field(0, ge=0, lt=1)
+    """The relative error allowed in a number, for gold answers that were rounded."""
 
 
 class StdioCase(Strict):
@@ -66,6 +68,8 @@ class CodeTask(Strict):
     time_limit_s: float = Field(6, gt=0, le=120)
     """For each test."""
     memory_limit_mb: int = Field(1024, ge=16, le=16_384)
+    prefix: str = ""
+    """Code put before the program: imports that it may assume, or a signature that it continues."""
 
 
 class CustomTask(Strict):

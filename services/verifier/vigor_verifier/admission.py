@@ -1,0 +1,53 @@
+"""Between HTTP and the verifier: refuses work when full, and drops it when its caller leaves."""
+
+import asyncio
+from collections.abc import Sequence
+
+from fastapi import Request
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from vigor_proto.verify import Verdict, VerifyItem
+from vigor_service.problems import ProblemError
+from vigor_verifier.verifier import Verifier
+
+
+class Admission:
+    def __init__(self, verifier: Verifier, max_pending: int, registry: CollectorRegistry) -> None:
+        self._verifier = verifier
+        self._max_pending = max_pending
+        self._pending = 0
+        Gauge(
+            "vigor_verifier_pending", "Completions waiting or being judged.", registry=registry
+        ).set_function(lambda: self._pending)
+        self._dropped = Counter(
+            "vigor_verifier_dropped_requests", "Requests not judged.", ["cause"], registry=registry
+        )
+
+    async def verify(self, request: Request, items: Sequence[VerifyItem]) -> list[list[Verdict]]:
+        # A request of any size fits below the limit; otherwise small ones would starve it.
+        if self._pending >= self._max_pending:
+            self._dropped.labels("full").inc()
+            detail = f"{self._pending} completions are pending (--max-pending {self._max_pending})"
+            raise ProblemError(429, detail, retry_after_s=1)
+        size = sum(len(item.completions) for item in items)
+        self._pending += size
+        try:
+            return await self._while_connected(request, items)
+        finally:
+            self._pending -= size
+
+    async def _while_connected(
+        self, request: Request, items: Sequence[VerifyItem]
+    ) -> list[list[Verdict]]:
+        work = asyncio.create_task(self._verifier.verify(items))
+        # The body has been read, so the only message still to come is the disconnect.
+        left = asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                return work.result()
+            self._dropped.labels("caller_left").inc()
+            raise ProblemError(408, "the caller closed the connection")
+        finally:
+            work.cancel()
+            left.cancel()

@@ -1,0 +1,1 @@
+"""Grades math answers. Runs in worker processes, so it imports nothing of the service."""

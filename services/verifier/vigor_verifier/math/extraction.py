@@ -1,0 +1,157 @@
+"""Finds the last answer that a completion states, in time linear in its length."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+LONGEST_ANSWER = 4_000
+
+_THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
+_BOX = r"\\(?:boxed|fbox|framebox)"
+_BOX_START = re.compile(
+    _BOX + r"(?:\s{0,8}\{| (-?\d{1,40}(?:\.\d{1,40})?)(?=[\s.]?(?:\$|\\[\])])))"
+)
+_BRACE = re.compile(rf"({_BOX}\s{{0,8}}\{{)|\\.|[{{}}]", re.DOTALL)
+_HASHES = re.compile(r"####(?<!#####)(?!#)")
+_HEADING = re.compile(r"[\s*]*(?:\d+[.):][\s*]+[A-Za-z]{2}|[A-Za-z]{3})")
+_ANSWER_LABEL = re.compile(r"(?:nswer|NSWER)[*_} \t]{0,4}[:：]")
+_BEFORE_LABEL = re.compile(r"(?:(?<![A-Za-z])A|(?:^|\n)[\s*#>-]*a|[.!?] a|(?i:final) a)\Z")
+_AFTER_LABEL = re.compile(r"[*_}]{0,3}\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
+
+_LONGEST_JOINT = 80
+_JOINT_NOISE = re.compile(r"\\(?:text|q?quad)|\\[()\[\], ;]|[${}*]|[\w\\()]+\s*=")
+_LIST_JOINT = re.compile(r"[ \t]*|\s*(?:[,;]|[,;]?\s*and)\s*")
+_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
+_NEW_THOUGHT = re.compile(r"[.!?]\s(?!\s*Or\b)|\b(?:rather|wait|actually|no|but)\b", re.IGNORECASE)
+
+
+class Stated(NamedTuple):
+    """An answer, and where its marker is. Empty text means that it was blank or cut off."""
+
+    start: int
+    end: int
+    text: str
+
+
+def without_reasoning(completion: str) -> str:
+    """Drops what is inside `<think>`, closed or not, and whatever precedes a lone `</think>`."""
+    kept: list[str] = []
+    visible_from: int | None = 0
+    for tag in _THINK_TAG.finditer(completion):
+        if tag[1]:
+            if visible_from is not None:
+                kept.clear()
+            visible_from = tag.end()
+        elif visible_from is not None:
+            kept.append(completion[visible_from : tag.start()])
+            visible_from = None
+    if visible_from is not None:
+        kept.append(completion[visible_from:])
+    return "\n".join(kept)
+
+
+def stated_answer(text: str, answer_format: str) -> str | None:
+    """None if no marker is used, and empty if a box or tag was opened and holds no answer."""
+    finders = [_FINDERS[answer_format]] if answer_format in _FINDERS else _FINDERS.values()
+    found = [stated for find in finders if (stated := find(text))]
+    if not found:
+        return None
+    last = max(found, key=lambda stated: (bool(stated.text), stated.start))
+    # A label inside a box, as in `\boxed{\text{Answer: } 5}`, is part of that box.
+    box = _last_box(text) if last.text.endswith(("}", "$", ".", ")", "]")) else None
+    return box.text if box and box.text and box.start < last.start < box.end else last.text
+
+
+def _last_box(text: str) -> Stated | None:
+    """Boxes that are offered together, as in "6 or 8", are one answer of several values."""
+    boxes = [box for box in _boxes(text) if box.text]
+    if not boxes:
+        return Stated(0, 0, "") if _BOX_START.search(text) else None
+    answer = boxes.pop()
+    while boxes and len(answer.text) <= LONGEST_ANSWER:
+        before = boxes.pop()
+        if before.start > answer.start:
+            continue
+        joint = _joint(text[before.end : answer.start])
+        if joint is None:
+            break
+        if before.text != answer.text:
+            answer = Stated(before.start, answer.end, before.text + joint + answer.text)
+        answer = answer._replace(start=before.start)
+    return answer
+
+
+def _joint(between: str) -> str | None:
+    if len(between) > _LONGEST_JOINT:
+        return None
+    words = _JOINT_NOISE.sub("", between)
+    if _HEDGE.search(words) and not _NEW_THOUGHT.search(words):
+        return r" \text{ or } "
+    return r" \text{ and } " if _LIST_JOINT.fullmatch(words) else None
+
+
+def _boxes(text: str) -> Iterator[Stated]:
+    """Complete boxes, in the order in which they close."""
+    position = 0
+    while start := _BOX_START.search(text, position):
+        if start[1]:
+            yield Stated(start.start(), start.end(), start[1])
+            position = start.end()
+            continue
+        opened: list[re.Match[str]] = []
+        for brace in _BRACE.finditer(text, start.start()):
+            if brace[1] or brace[0] == "{":
+                opened.append(brace)
+            elif brace[0] == "}":
+                if (match := opened.pop())[1]:
+                    content = _clipped(text, match.end(), brace.start())
+                    yield Stated(match.start(), brace.end(), content)
+                if not opened:
+                    position = brace.end()
+                    break
+        else:
+            return
+
+
+def _last_hash(text: str) -> Stated | None:
+    """`#### x`, unless it is a Markdown heading: words, with more text under them."""
+    last_line = text.rstrip().rfind("\n")
+    for marker in reversed(list(_HASHES.finditer(text))):
+        line = _clipped(text, marker.end(), len(text), strip=False).partition("\n")[0].strip()
+        is_heading = _HEADING.match(line) and marker.start() < last_line
+        if line and not is_heading and not line.rstrip("*").endswith(":"):
+            return Stated(marker.start(), marker.end(), line.partition("####")[0].strip())
+    return None
+
+
+def _last_answer_line(text: str) -> Stated | None:
+    """`Answer: x`. In the middle of a sentence, as in "check the answer: ...", it is no marker."""
+    for label in reversed(list(_ANSWER_LABEL.finditer(text))):
+        if not _BEFORE_LABEL.search(text[max(0, label.start() - 16) : label.start()]):
+            continue
+        rest = _AFTER_LABEL.match(_clipped(text, label.end(), len(text), strip=False))
+        if rest and (answer := rest[1].partition("</answer>")[0].strip()):
+            return Stated(label.start(), label.end(), answer)
+    return None
+
+
+def _last_answer_tag(text: str) -> Stated | None:
+    start = text.rfind("<answer>", 0, max(0, text.rfind("</answer>")))
+    if start < 0:
+        return Stated(0, 0, "") if "<answer>" in text else None
+    end = text.index("</answer>", start)
+    return Stated(start, end, _clipped(text, start + len("<answer>"), end))
+
+
+def _clipped(text: str, start: int, end: int, strip: bool = True) -> str:
+    """Enough to tell that an answer is too long, without copying a huge one."""
+    part = text[start : min(end, start + 2 * LONGEST_ANSWER)]
+    return part.strip() if strip and end - start < 2 * LONGEST_ANSWER else part
+
+
+_FINDERS: dict[str, Callable[[str], Stated | None]] = {
+    "boxed": _last_box,
+    "hash": _last_hash,
+    "answer_line": _last_answer_line,
+    "answer_tags": _last_answer_tag,
+}

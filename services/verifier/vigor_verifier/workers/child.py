@@ -1,0 +1,53 @@
+"""The worker's end of the pipes: a greeting, then one reply for each job."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+Handler = Callable[[Any], Any]
+
+_PR_SET_PDEATHSIG = 1
+
+
+class CannotStart(Exception):
+    """The worker's set-up failed. The message is for the operator."""
+
+
+def serve_jobs(prepare: Callable[[Any], Handler]) -> None:
+    """`prepare` takes the pool's options and returns what answers a job."""
+    _die_with_parent()
+    jobs, replies = _take_pipes()
+    try:
+        handle = prepare(json.loads(sys.argv[1]))
+    except CannotStart as error:
+        return _send(replies, {"failure": str(error)})
+    # Had the parent died before the tether was set, this write would end the process.
+    _send(replies, {"failure": None})
+    for line in jobs:
+        _send(replies, handle(json.loads(line)))
+    return None
+
+
+def _die_with_parent() -> None:
+    """Elsewhere than on Linux, a worker ends when it next uses its pipes."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """Moves the pipes off 0 and 1, so that a stray `print` goes to the log."""
+    jobs, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    os.dup2(2, 1)
+    return jobs, replies
+
+
+def _send(replies: BinaryIO, message: Any) -> None:
+    replies.write(json.dumps(message).encode() + b"\n")
+    replies.flush()

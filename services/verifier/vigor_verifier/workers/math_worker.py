@@ -1,0 +1,50 @@
+"""Grades math, under limits that the kernel enforces."""
+
+import contextlib
+import resource
+import signal
+import traceback
+from functools import partial
+from typing import Any
+
+from vigor_verifier.math.grader import Gold, UnreadableGold, grade, read_gold
+from vigor_verifier.workers.child import Handler, serve_jobs
+
+
+def _prepare(options: dict[str, Any]) -> Handler:
+    memory = options["memory_mb"] * 2**20
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    return partial(_answer, options["cpu_s"])
+
+
+def _allow_cpu(seconds: float) -> None:
+    """SIGPROF counts only this process's CPU time, and kills it even inside a C call."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _answer(cpu_s: float, job: dict[str, Any]) -> dict[str, Any]:
+    try:
+        _allow_cpu(cpu_s)
+        gold = read_gold(job["answer"])
+        return {"grades": [_grade(gold, text, job, cpu_s) for text in job["completions"]]}
+    except UnreadableGold as error:
+        return {"invalid_task": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        return {"error": f"the math grader raised {type(error).__name__}; see the log"}
+    finally:
+        _allow_cpu(0)
+
+
+def _grade(gold: Gold, completion: str, job: dict[str, Any], cpu_s: float) -> tuple[bool, str]:
+    _allow_cpu(cpu_s)
+    try:
+        return grade(gold, completion, job["format"], job["tolerance"])
+    except MemoryError:
+        return False, "the answer passed the memory limit"
+
+
+if __name__ == "__main__":
+    serve_jobs(_prepare)

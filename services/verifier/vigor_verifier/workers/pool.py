@@ -1,0 +1,158 @@
+"""Keeps a number of workers alive, and gives each one job at a time."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from typing import Any, Self
+
+from prometheus_client import Counter
+
+from vigor_proto.errors import VigorError
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_REPLY = 64 * 2**20
+_START_TIMEOUT_S = 600
+_QUEUE_TIMEOUT_S = 600
+_RESTART_PAUSE_S = 1
+# Most abandoned jobs end sooner than a new worker would start.
+_ABANDONED_GRACE_S = 0.25
+
+
+class WorkerLost(Exception):
+    """A job got no reply. `exit_code` is negative for a signal, and None for a timeout."""
+
+    def __init__(self, cause: str, exit_code: int | None = None) -> None:
+        super().__init__(cause)
+        self.exit_code = exit_code
+
+
+class _Worker:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+
+    def send(self, job: Any) -> None:
+        assert self.process.stdin is not None
+        # uvloop raises on a closed pipe. `receive` then reports the exit.
+        with contextlib.suppress(RuntimeError):
+            self.process.stdin.write(json.dumps(job).encode() + b"\n")
+
+    async def receive(self, timeout_s: float) -> Any:
+        assert self.process.stdout is not None
+        try:
+            async with asyncio.timeout(timeout_s):
+                line = await self.process.stdout.readline()
+                if line.endswith(b"\n"):
+                    return json.loads(line)
+                code = await self.process.wait()
+        except TimeoutError:
+            self.kill()
+            raise WorkerLost(f"no reply within {timeout_s:g} s") from None
+        raise WorkerLost(f"the worker exited with code {code}", code)
+
+    def kill(self) -> None:
+        """Also ends whatever a plugin started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+class WorkerPool:
+    """Runs `python -m module`, which calls `child.serve_jobs`. Use as an async context manager."""
+
+    def __init__(self, module: str, options: Any, size: int, restarts: Counter) -> None:
+        self._command = [sys.executable, "-P", "-m", module, json.dumps(options)]
+        self._size = size
+        self._restarts = restarts
+        self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.failure: str | None = None
+        """Why the latest attempt to start a worker failed, if it did."""
+
+    async def __aenter__(self) -> Self:
+        """Waits for one worker, so that a bad set-up stops the service."""
+        try:
+            first = await self._start()
+        except (WorkerLost, OSError) as error:
+            raise VigorError(f"cannot start a worker: {error}") from None
+        for worker in [first, *[None] * (self._size - 1)]:
+            self._own(asyncio.create_task(self._keep_alive(worker)))
+        # A task cancelled before its first step would never stop its worker.
+        await asyncio.sleep(0)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def call(self, job: Any, timeout_s: float) -> Any:
+        """The reply to `job`, or `WorkerLost`. Cancelling the call frees the worker."""
+        worker = await self._next_idle()
+        worker.send(job)
+        try:
+            reply = await worker.receive(timeout_s)
+        except asyncio.CancelledError:
+            self._own(asyncio.create_task(self._reclaim(worker)))
+            raise
+        self._idle.put_nowait(worker)
+        return reply
+
+    async def _next_idle(self) -> _Worker:
+        try:
+            async with asyncio.timeout(_QUEUE_TIMEOUT_S):
+                while (worker := await self._idle.get()).process.returncode is not None:
+                    pass
+        except TimeoutError:
+            raise WorkerLost(f"no worker came free within {_QUEUE_TIMEOUT_S} s") from None
+        return worker
+
+    async def _reclaim(self, worker: _Worker) -> None:
+        with contextlib.suppress(WorkerLost):
+            await worker.receive(_ABANDONED_GRACE_S)
+            self._idle.put_nowait(worker)
+
+    async def _keep_alive(self, worker: _Worker | None) -> None:
+        while True:
+            worker = worker or await self._start_patiently()
+            self._idle.put_nowait(worker)
+            try:
+                await worker.process.wait()
+            finally:
+                worker.kill()
+                await worker.process.wait()
+            self._restarts.inc()
+            worker = None
+
+    async def _start_patiently(self) -> _Worker:
+        while True:
+            try:
+                return await self._start()
+            except (WorkerLost, OSError) as error:
+                self.failure = f"cannot start a worker: {error}"
+                _log.error(self.failure)
+                await asyncio.sleep(_RESTART_PAUSE_S)
+
+    async def _start(self) -> _Worker:
+        process = await asyncio.create_subprocess_exec(
+            *self._command, stdin=PIPE, stdout=PIPE, limit=_LONGEST_REPLY, start_new_session=True
+        )
+        worker = _Worker(process)
+        try:
+            greeting = await worker.receive(_START_TIMEOUT_S)
+            if greeting["failure"]:
+                raise WorkerLost(greeting["failure"])
+        except BaseException:
+            worker.kill()
+            await process.wait()
+            raise
+        self.failure = None
+        return worker
+
+    def _own(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
