@@ -31,6 +31,10 @@ class PoolSettings(ServerSettings):
     """Sent to engines as a bearer token. Without it, one that answers 401 gets the API key."""
     engine_concurrency: int = Field(512, ge=1)
     """The most requests that this replica keeps open on each engine."""
+    engine_health_timeout_s: float = Field(15, gt=0)
+    """An engine that is silent for this long is taken out, and its requests go elsewhere."""
+    engine_request_timeout_s: float = Field(3600, gt=0)
+    """A generation that takes longer is given up and tried again."""
     engine_load_timeout_s: float = Field(900, gt=0)
     """How long an engine may take over one step of a policy update."""
     vocab_size: int | None = Field(None, ge=1)

@@ -21,9 +21,9 @@ class Sample(msgspec.Struct, gc=False):
     """One finished generation, from weights whose version the engine has confirmed."""
 
     token_ids: "array[int]"
-    """Unsigned, 32 bits each."""
+    """32 bits each."""
     logprobs: "array[float]"
-    """Finite, 32 bits each, one for each token."""
+    """Finite, 64 bits each, one for each token."""
     text: str
     finish_reason: Literal["stop", "length"]
     policy_version: int

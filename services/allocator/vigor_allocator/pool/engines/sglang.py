@@ -1,0 +1,181 @@
+"""SGLang's dialect."""
+
+import asyncio
+import contextlib
+import secrets
+
+import msgspec
+
+from vigor_allocator.pool.engines.adapter import (
+    Adapter,
+    Logprob,
+    Request,
+    TokenId,
+    blames_path,
+    checked_sample,
+    full_sampling,
+)
+from vigor_allocator.pool.engines.http import EngineFault, decode
+from vigor_allocator.pool.types import Sample
+from vigor_proto.policy import BroadcastGroup, TensorSpec
+
+# The event loop holds tasks only weakly.
+_aborts: set[asyncio.Task[None]] = set()
+
+
+class _Sampled(msgspec.Struct, array_like=True, gc=False):
+    logprob: Logprob
+
+
+class _Finish(msgspec.Struct, gc=False):
+    type: str
+
+
+class _Span(msgspec.Struct, gc=False):
+    version: str
+
+
+class _Meta(msgspec.Struct, gc=False):
+    finish_reason: _Finish
+    weight_version: str
+    output_token_logprobs: list[_Sampled] = []
+    weight_versions: list[_Span] | None = None
+
+
+class _Generated(msgspec.Struct, gc=False):
+    text: str
+    output_ids: list[TokenId]
+    meta_info: _Meta
+
+
+class _Scored(msgspec.Struct, array_like=True):
+    logprob: float | None
+
+
+class _ScoresMeta(msgspec.Struct):
+    input_token_logprobs: list[_Scored]
+
+
+class _Scores(msgspec.Struct):
+    meta_info: _ScoresMeta
+
+
+class ModelInfo(msgspec.Struct):
+    weight_version: str
+    model_path: str | None = None
+    tokenizer_path: str | None = None
+
+
+class Sglang(Adapter):
+    replies_name_label = True
+
+    async def generate(
+        self, request: Request, seed: int, label: str | None, version: int
+    ) -> Sample:
+        # An abort also stops every request whose id starts with the given one: all have one length.
+        rid = secrets.token_hex(16)
+        params = full_sampling(request)
+        params.update(max_new_tokens=request.max_tokens, sampling_seed=seed, no_stop_trim=True)
+        body = {
+            "rid": rid,
+            "input_ids": request.token_ids,
+            "sampling_params": params,
+            "return_logprob": True,
+        }
+        try:
+            reply = decode(await self.endpoint.generate("/generate", body), _Generated)
+        except asyncio.CancelledError:
+            # By itself, SGLang takes seconds to notice a closed socket.
+            _aborts.add(abort := asyncio.create_task(self._abort(rid)))
+            abort.add_done_callback(_aborts.discard)
+            raise
+        meta = reply.meta_info
+        labels = {meta.weight_version, *(span.version for span in meta.weight_versions or ())}
+        if labels != {label}:
+            raise EngineFault("stale", f"it used weights {sorted(labels)}, not {label!r}")
+        logprobs = [token.logprob for token in meta.output_token_logprobs]
+        return checked_sample(
+            request, reply.output_ids, logprobs, reply.text, meta.finish_reason.type, version
+        )
+
+    async def _abort(self, rid: str) -> None:
+        # RuntimeError: the pool has stopped. The closed socket frees the engine in either case.
+        with contextlib.suppress(EngineFault, RuntimeError):
+            await self.endpoint.ask("/abort_request", {"rid": rid})
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        body = {
+            "input_ids": token_ids,
+            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+        }
+        reply = decode(await self.endpoint.command("/generate", body), _Scores)
+        scores = reply.meta_info.input_token_logprobs[1:]
+        return [token.logprob for token in scores if token.logprob is not None]
+
+    async def label(self) -> str:
+        return decode(await self.endpoint.ask("/model_info"), ModelInfo).weight_version
+
+    async def set_label(self, label: str) -> None:
+        body = {"new_version": label, "abort_all_requests": False}
+        await self.endpoint.command("/update_weight_version", body)
+
+    async def is_paused(self) -> bool:
+        try:
+            await self.endpoint.ask_if_served("/ready")
+        except EngineFault as fault:
+            if fault.status == 503:
+                return True
+            raise
+        return False
+
+    async def pause(self) -> None:
+        await self.endpoint.command("/pause_generation", {"mode": "abort"})
+
+    async def resume(self) -> None:
+        await self.endpoint.command("/continue_generation", {})
+
+    async def flush_cache(self) -> None:
+        await self.endpoint.command("/flush_cache")
+
+    async def load(self, path: str, label: str) -> None:
+        # This flushes the prefix cache too, as a distributed update does.
+        body = {"model_path": path, "weight_version": label}
+        await self.endpoint.command("/update_weights_from_disk", body)
+
+    def is_intact_after(self, failed_load: EngineFault) -> bool:
+        return failed_load.status == 400 and blames_path(failed_load)
+
+    async def join(self, group: BroadcastGroup, rank: int, world_size: int) -> None:
+        body = {
+            "master_address": group.address,
+            "master_port": group.port,
+            "rank_offset": rank,
+            "world_size": world_size,
+            "group_name": group.name,
+            "backend": group.backend,
+        }
+        await self.endpoint.command("/init_weights_update_group", body)
+
+    async def leave(self, group: str) -> None:
+        await self.endpoint.command("/destroy_weights_update_group", {"group_name": group})
+
+    async def receive(self, group: str, buckets: list[list[TensorSpec]], label: str) -> None:
+        await self.endpoint.command("/begin_weight_update", {})
+        for bucket in buckets:
+            body = {
+                "names": [tensor.name for tensor in bucket],
+                "dtypes": [tensor.dtype for tensor in bucket],
+                "shapes": [tensor.shape for tensor in bucket],
+                "group_name": group,
+            }
+            last = {"weight_version": label} if bucket is buckets[-1] else {}
+            await self.endpoint.command("/update_weights_from_distributed", body | last)
+        await self.endpoint.command("/end_weight_update", {})
+
+    async def sleep(self) -> None:
+        await self.endpoint.command("/release_memory_occupation", {})
+
+    async def wake(self) -> None:
+        await self.endpoint.command("/resume_memory_occupation", {})

@@ -1,0 +1,156 @@
+"""vLLM's dialect, which the built-in engine also speaks."""
+
+from typing import Annotated
+
+import msgspec
+
+from vigor_allocator.pool.engines.adapter import (
+    Adapter,
+    Logprob,
+    Request,
+    TokenId,
+    checked_sample,
+    full_sampling,
+)
+from vigor_allocator.pool.engines.http import EngineFault, decode
+from vigor_allocator.pool.types import Sample
+from vigor_proto.policy import BroadcastGroup, TensorSpec
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    token_logprobs: list[Logprob]
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str
+    token_ids: list[TokenId]
+    logprobs: _Logprobs
+    finish_reason: str | None
+
+
+class _Completion(msgspec.Struct, gc=False):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
+
+
+class _Scored(msgspec.Struct):
+    logprob: float
+
+
+class _ScoredChoice(msgspec.Struct):
+    prompt_logprobs: list[dict[int, _Scored] | None]
+
+
+class _Scores(msgspec.Struct):
+    choices: tuple[_ScoredChoice]
+
+
+class _WeightInfo(msgspec.Struct):
+    weight_version: str | int
+
+
+class _Paused(msgspec.Struct):
+    is_paused: bool
+
+
+class _Flushed(msgspec.Struct):
+    success: bool = True
+
+
+class Vllm(Adapter):
+    replies_name_label = False
+
+    async def generate(
+        self, request: Request, seed: int, label: str | None, version: int
+    ) -> Sample:
+        # vLLM aborts a request whose socket closes, so cancelling needs no call.
+        body = full_sampling(request)
+        body.update(
+            model=self.info.model,
+            prompt=request.token_ids,
+            max_tokens=request.max_tokens,
+            seed=seed,
+            include_stop_str_in_output=True,
+            logprobs=0,
+            return_token_ids=True,
+        )
+        reply = await self.endpoint.generate("/v1/completions", body)
+        choice = decode(reply, _Completion).choices[0]
+        logprobs = choice.logprobs.token_logprobs
+        return checked_sample(
+            request, choice.token_ids, logprobs, choice.text, choice.finish_reason, version
+        )
+
+    async def score(self, token_ids: list[int]) -> list[float]:
+        body = {
+            "model": self.info.model,
+            "prompt": token_ids,
+            "max_tokens": 1,
+            "temperature": 0,
+            "prompt_logprobs": 0,
+        }
+        reply = decode(await self.endpoint.command("/v1/completions", body), _Scores)
+        places = zip(token_ids[1:], reply.choices[0].prompt_logprobs[1:], strict=False)
+        return [scores[token].logprob for token, scores in places if scores and token in scores]
+
+    async def label(self) -> str | None:
+        reply = await self.endpoint.ask_if_served("/weight_info")
+        return None if reply is None else str(decode(reply, _WeightInfo).weight_version)
+
+    async def set_label(self, label: str) -> None:
+        await self.endpoint.command("/update_weight_version", {"new_version": label})
+
+    async def is_paused(self) -> bool:
+        reply = await self.endpoint.ask_if_served("/is_paused")
+        return reply is not None and decode(reply, _Paused).is_paused
+
+    async def pause(self) -> None:
+        await self.endpoint.command("/pause?mode=wait")
+
+    async def resume(self) -> None:
+        await self.endpoint.command("/resume")
+
+    async def flush_cache(self) -> None:
+        reply = await self.endpoint.command("/reset_prefix_cache")
+        if reply and not decode(reply, _Flushed).success:
+            raise EngineFault("error", "it did not flush its prefix cache")
+
+    async def load(self, path: str, label: str) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+        await self.endpoint.command("/collective_rpc", body)
+        await self.flush_cache()
+        await self.set_label(label)
+
+    def is_intact_after(self, failed_load: EngineFault) -> bool:
+        # vLLM drops its parameters before it opens the folder, and dies at its next request.
+        return self.info.kind == "builtin" and "/collective_rpc answered" in str(failed_load)
+
+    async def join(self, group: BroadcastGroup, rank: int, world_size: int) -> None:
+        init_info = {
+            "master_address": group.address,
+            "master_port": group.port,
+            "rank_offset": rank,
+            "world_size": world_size,
+            "packed": False,
+        }
+        await self.endpoint.command("/init_weight_transfer_engine", {"init_info": init_info})
+
+    async def leave(self, group: str) -> None:
+        await self.endpoint.command("/shutdown_weight_transfer_engine")
+
+    async def receive(self, group: str, buckets: list[list[TensorSpec]], label: str) -> None:
+        await self.endpoint.command("/start_weight_update")
+        for bucket in buckets:
+            update_info = {
+                "names": [tensor.name for tensor in bucket],
+                "dtype_names": [tensor.dtype for tensor in bucket],
+                "shapes": [tensor.shape for tensor in bucket],
+            }
+            await self.endpoint.command("/update_weights", {"update_info": update_info})
+        await self.endpoint.command("/finish_weight_update", {"weight_version": label})
+        await self.flush_cache()
+
+    async def sleep(self) -> None:
+        await self.endpoint.command("/sleep?level=1")
+
+    async def wake(self) -> None:
+        await self.endpoint.command("/wake_up")

@@ -1,0 +1,109 @@
+"""The pool, as the rest of the allocator uses it."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from prometheus_client import CollectorRegistry
+from redis.asyncio import Redis
+
+from vigor_allocator.pool import requests
+from vigor_allocator.pool.dispatch import Dispatcher
+from vigor_allocator.pool.engines.http import Connections
+from vigor_allocator.pool.limits import ModelLimits
+from vigor_allocator.pool.metrics import Gauges, Metrics
+from vigor_allocator.pool.reconcile.leader import Reconciler, alongside
+from vigor_allocator.pool.session import Session
+from vigor_allocator.pool.settings import PoolSettings
+from vigor_allocator.pool.shared.state import State
+from vigor_allocator.pool.shared.store import MemoryStore, RedisStore, StoreUnavailable
+from vigor_allocator.pool.shared.view import View
+from vigor_allocator.pool.types import OpenBatches, PoolError
+from vigor_proto.batches import BatchSettings
+
+_log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        *,
+        batches: OpenBatches,
+        registry: CollectorRegistry,
+        redis: Redis | None,
+        namespace: str,
+        replica: str,
+    ) -> None:
+        metrics = Metrics(registry)
+        self.view = View(RedisStore(redis, namespace, replica) if redis else MemoryStore())
+        self.connections = Connections(settings)
+        self.view.follower = self.dispatcher = Dispatcher(self.view, self.connections, metrics)
+        self._reconciler = Reconciler(self.view, self.connections, batches, metrics)
+        self._settings = settings
+        self._has_warned = False
+        registry.register(Gauges(self.view, self.dispatcher))
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            async with (
+                self.connections.opened(),
+                alongside(
+                    self.view.insist(self._add_flagged),
+                    self.view.run(),
+                    self.dispatcher.run(),
+                    self._reconciler.run(),
+                ),
+            ):
+                yield
+        finally:
+            await self.view.leave()
+
+    def _add_flagged(self, state: State) -> None:
+        for url in self._settings.engine:
+            state.add(url, "flag")
+
+    def why_unready(self) -> str | None:
+        return self.view.fault or self.view.state.why_unready()
+
+    @property
+    def last_failure(self) -> str | None:
+        return self.dispatcher.last_failure
+
+    @property
+    def honours_seeds(self) -> bool:
+        return all(info.kind != "sglang" for info in self.view.state.serving())
+
+    async def open(
+        self, batch_id: str, settings: BatchSettings, accepted_at: float, version: int | None = None
+    ) -> Session:
+        """Waits until the batch may start. `version` is that of the rollouts it already has."""
+        view = self.view
+        while not await view.insist(lambda s: requests.start(s, batch_id, settings, version)):
+            await view.until(
+                lambda: (
+                    requests.may_start(view.state, batch_id, settings)
+                    or requests.is_refused(view.state)
+                )
+            )
+        limits = self._limits()
+        if problem := limits.why_unknown(settings.sampling.stop_token_ids):
+            raise PoolError(f"sampling.stop_token_ids {problem}")
+        return Session(self.dispatcher, settings, accepted_at, version, limits)
+
+    async def unpin(self, batch_id: str) -> None:
+        # A pin that stays is swept by the next update.
+        with contextlib.suppress(StoreUnavailable):
+            await self.view.update(lambda state: requests.unpin(state, batch_id))
+
+    def _limits(self) -> ModelLimits:
+        state = self.view.state
+        limits = ModelLimits.of(state.serving(), self._settings.vocab_size or state.vocab_size)
+        if limits.vocab_size is None and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "the vocabulary size is unknown, so token ids go unchecked, and one that is too "
+                "large kills an SGLang server; pass --vocab-size"
+            )
+        return limits

@@ -1,0 +1,188 @@
+"""Steps that change one engine's weights. Each is recorded before the next depends on it."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from vigor_allocator.pool.engines.adapter import Adapter
+from vigor_allocator.pool.engines.detect import detect
+from vigor_allocator.pool.engines.http import Connections, Endpoint, EngineFault
+from vigor_allocator.pool.limits import ModelLimits
+from vigor_allocator.pool.shared.state import Check, Member, State, Weights
+from vigor_allocator.pool.shared.view import View
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+# Labels live on the engine, so these two facts outlast the allocator and end with a restart.
+ASLEEP = "asleep:"
+UNVERIFIED = "unverified"
+# Wide enough for the noise between two runs in bfloat16.
+_FINGERPRINT_TOLERANCE = 0.25
+
+
+def labelled_version(label: str | None) -> int | None:
+    found = re.fullmatch(f"(?:{ASLEEP})?([0-9]{{1,15}})", label or "")
+    return int(found[1]) if found else None
+
+
+class Unfit(EngineFault):
+    """It answers, and cannot serve the policy as it is."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("stale", message)
+
+
+class Lead:
+    """One replica's term as the reconciler. Its writes stop when the term does."""
+
+    def __init__(self, view: View, term: str, connections: Connections) -> None:
+        self.view = view
+        self.connections = connections
+        self._term = term
+
+    @property
+    def state(self) -> State:
+        return self.view.state
+
+    async def update(self, change: Callable[[State], T]) -> T:
+        return await self.view.insist(change, self._term)
+
+    async def edit(self, id: str, change: Callable[[Member], object]) -> None:
+        await self.update(lambda state: id in state.members and change(state.members[id]))
+
+    async def in_office(self) -> None:
+        """Holds back a replica that was paused, until it has learnt whether it still leads."""
+        await self.view.until(lambda: self.view.is_fresh and self.view.term == self._term)
+
+    async def reach(self, id: str, member: Member) -> "Hands":
+        adapter = await detect(Endpoint(member.url, self.connections))
+        return Hands(self, id, adapter, await adapter.label())
+
+    async def expel(self, id: str, fault: EngineFault) -> None:
+        before = self.state.members.get(id)
+        if before and before.reason != str(fault) and (before.info or not fault.is_silence):
+            _log.warning("engine is out: %s", fault, extra={"engine": before.url})
+        await self.edit(id, lambda member: member.expel(fault))
+
+
+class Hands:
+    """Holds an engine to which no replica is sending requests."""
+
+    def __init__(self, lead: Lead, id: str, adapter: Adapter, label: str | None) -> None:
+        self.id = id
+        self.adapter = adapter
+        self.label = label
+        self._lead = lead
+
+    @property
+    def is_asleep(self) -> bool:
+        return (self.label or "").startswith(ASLEEP)
+
+    def holds(self, weights: Weights) -> bool:
+        member = self._lead.state.members.get(self.id)
+        label = self.label and self.label.removeprefix(ASLEEP)
+        return member is not None and (member.holds, member.label) == (weights.id, label)
+
+    async def introduce(self) -> None:
+        """Records what it is, and that a restart has cost it its weights and its group."""
+
+        def change(member: Member) -> None:
+            member.info = self.adapter.info
+            if member.label != (self.label and self.label.removeprefix(ASLEEP)):
+                member.forget_weights()
+                member.group = None
+
+        await self._lead.edit(self.id, change)
+        if reason := self._lead.state.misfit(self.id, self.adapter.info):
+            raise Unfit(reason)
+
+    async def install(self, weights: Weights, transfer: Callable[[str], Awaitable[None]]) -> None:
+        """`transfer` gives the paused engine its weights and the label that it is passed."""
+        if self.label is None:
+            raise Unfit("it has no /weight_info; start vLLM with VLLM_SERVER_DEV_MODE=1")
+        await self.wake()
+        await self._lead.edit(self.id, Member.forget_weights)
+        await self._lead.in_office()
+        await self.adapter.pause()
+        await self._lead.in_office()
+        await transfer(str(weights.version))
+        self.label = str(weights.version)
+        await self._lead.in_office()
+        await self.adapter.resume()
+        await self.accept(weights, weights.canary)
+
+    async def load(self, weights: Weights, path: str) -> None:
+        await self.install(weights, lambda label: self.adapter.load(path, label))
+
+    async def declare(self, weights: Weights) -> None:
+        async def relabel(label: str) -> None:
+            await self.adapter.flush_cache()
+            await self.adapter.set_label(label)
+
+        await self.install(weights, relabel)
+
+    async def accept(self, weights: Weights, check: Check | None) -> None:
+        """Records that it holds these weights, if it passes the check."""
+        if check:
+            await self._verify(check)
+        if (label := await self.adapter.label()) != self.label:
+            raise Unfit(f"its weight version is {label!r} where {self.label!r} was expected")
+
+        def change(member: Member) -> None:
+            member.forget_weights()
+            member.holds, member.label, member.version = weights.id, self.label, weights.version
+
+        await self._lead.edit(self.id, change)
+
+    async def disown(self) -> None:
+        """Marks weights that cannot be trusted, so that only a load or a restart clears them."""
+        await self._lead.edit(self.id, Member.forget_weights)
+        if self.label is not None:
+            await self._lead.in_office()
+            with contextlib.suppress(EngineFault):
+                await self.adapter.set_label(UNVERIFIED)
+                self.label = UNVERIFIED
+
+    async def fingerprint(self, token_ids: list[int]) -> Check:
+        """A check for the weights that it holds now."""
+        return Check(token_ids, await self._score(token_ids), _FINGERPRINT_TOLERANCE)
+
+    async def sleep(self, check: Check | None) -> None:
+        await self._lead.edit(self.id, lambda member: setattr(member, "before_sleep", check))
+        await self._lead.in_office()
+        await self.adapter.pause()
+        await self.adapter.sleep()
+        await self._relabel(f"{ASLEEP}{self.label}")
+
+    async def wake(self) -> None:
+        # Waking an SGLang server that is awake kills it.
+        if self.label and self.is_asleep:
+            await self._lead.in_office()
+            await self.adapter.wake()
+            await self._relabel(self.label.removeprefix(ASLEEP))
+            await self.adapter.resume()
+
+    async def _relabel(self, label: str) -> None:
+        await self.adapter.set_label(label)
+        self.label = label
+
+    async def _score(self, token_ids: list[int]) -> list[float]:
+        vocab_size = self._lead.connections.settings.vocab_size or self._lead.state.vocab_size
+        if problem := ModelLimits.of([self.adapter.info], vocab_size).why_unusable(token_ids):
+            raise Unfit(f"the canary {problem}")
+        logprobs = await self.adapter.score(token_ids)
+        if len(logprobs) != len(token_ids) - 1:
+            raise Unfit(f"it scored {len(logprobs)} of the canary's {len(token_ids) - 1} tokens")
+        return logprobs
+
+    async def _verify(self, check: Check) -> None:
+        logprobs = await self._score(check.token_ids)
+        gap = max(abs(a - b) for a, b in zip(logprobs, check.logprobs, strict=True))
+        if gap > check.tolerance:
+            raise Unfit(
+                f"it failed the canary: a logprob is off by {gap:.3g}, "
+                f"and the tolerance is {check.tolerance:g}"
+            )

@@ -1,0 +1,169 @@
+"""Between operations: takes out engines that fail, and brings in those that join or return."""
+
+import asyncio
+import logging
+import time
+
+from vigor_allocator.pool.backoff import backoff_s
+from vigor_allocator.pool.engines.detect import adapter_for
+from vigor_allocator.pool.engines.http import Endpoint, EngineFault
+from vigor_allocator.pool.reconcile.hands import (
+    ASLEEP,
+    UNVERIFIED,
+    Hands,
+    Lead,
+    Unfit,
+    labelled_version,
+)
+from vigor_allocator.pool.shared.state import Member, State, Weights
+
+_log = logging.getLogger(__name__)
+_CHECK_EVERY_S = 1.0
+_KNOCK_EVERY_S = 0.2
+_LONGEST_BACKOFF_S = 30
+_STABLE_AFTER_S = 60
+_ADOPTION_WAIT_S = 2
+
+
+def _accepts_as_is(policy: Weights, label: str | None) -> bool:
+    """Before any `PUT`, the policy is whatever the engines came with."""
+    if policy.origin == "put" or label == UNVERIFIED:
+        return False
+    return (labelled_version(label) or 0) == policy.version
+
+
+def is_open_to_engines(state: State) -> bool:
+    return not state.asleep and (state.operation is None or state.operation.phase == "waiting")
+
+
+async def restore(lead: Lead, hands: Hands) -> None:
+    """Makes an engine hold the current policy, loading it only if it has to."""
+    policy, member = lead.state.policy, lead.state.members.get(hands.id)
+    await hands.wake()
+    if member and (hands.holds(policy) or _accepts_as_is(policy, hands.label)):
+        if not await hands.adapter.is_paused():
+            try:
+                await hands.accept(policy, member.before_sleep or policy.canary)
+                return
+            except Unfit:
+                await hands.disown()
+                if not policy.path:
+                    raise
+        elif not policy.path:
+            raise EngineFault("timeout", "it is paused, or still starting")
+    if not policy.path:
+        raise Unfit(
+            f"it holds weights {hands.label!r}, and policy version {policy.version} has no path "
+            "to load; it stays out until the next PUT /v1/policy"
+        )
+    await hands.load(policy, policy.path)
+
+
+def admit(state: State, id: str) -> None:
+    member = state.members.get(id)
+    if member and member.info and member.holds == state.policy.id:
+        reason = state.misfit(id, member.info)
+        member.move("out" if reason else "ready", reason)
+
+
+class Health:
+    def __init__(self, lead: Lead) -> None:
+        self._lead = lead
+        self._failures: dict[str, tuple[int, float]] = {}
+        """For each engine: how often it has failed of late, and when it last did."""
+
+    async def run(self) -> None:
+        view, tending = self._lead.view, {}
+        async with asyncio.TaskGroup() as tasks:
+            await view.until(lambda: view.state.members)
+            await self._adopt()
+            while True:
+                for id in tending.keys() - view.state.members.keys():
+                    tending.pop(id).cancel()
+                    self._failures.pop(id, None)
+                for id in view.state.members.keys() - tending.keys():
+                    tending[id] = tasks.create_task(self._tend(id))
+                await view.until(lambda: tending.keys() != view.state.members.keys())
+
+    async def _adopt(self) -> None:
+        """Gives the newest engine the first say, whichever answers first."""
+        state = self._lead.state
+        if len(state.members) > 1 and _is_blank(state):
+            knocks = [asyncio.ensure_future(self._reach(*item)) for item in state.members.items()]
+            try:
+                await asyncio.wait(knocks, timeout=_ADOPTION_WAIT_S)
+                labels = [hands.label for k in knocks if k.done() and (hands := k.result())]
+            finally:
+                for knock in knocks:
+                    knock.cancel()
+            await self._lead.update(lambda state: _adopt(state, labels))
+
+    async def _reach(self, id: str, member: Member) -> Hands | None:
+        try:
+            return await self._lead.reach(id, member)
+        except EngineFault:
+            return None
+
+    async def _tend(self, id: str) -> None:
+        view = self._lead.view
+        while True:
+            member, pause = view.state.members.get(id), _CHECK_EVERY_S
+            try:
+                if member and member.state in ("ready", "updating", "asleep"):
+                    await self._check(member)
+                elif member and is_open_to_engines(view.state):
+                    pause = _KNOCK_EVERY_S
+                    await self._bring_in(id, member)
+            except EngineFault as fault:
+                assert member is not None
+                await self._lead.expel(id, fault)
+                if member.state == "ready" or not fault.is_silence:
+                    pause = self._back_off(id)
+            await asyncio.sleep(pause)
+
+    def _back_off(self, id: str) -> float:
+        now = time.monotonic()
+        failures, last = self._failures.get(id, (0, now))
+        failures = 1 if now - last > _STABLE_AFTER_S else failures + 1
+        self._failures[id] = (failures, now)
+        return backoff_s(failures, _LONGEST_BACKOFF_S)
+
+    async def _check(self, member: Member) -> None:
+        assert member.info is not None
+        adapter = adapter_for(Endpoint(member.url, self._lead.connections), member.info)
+        try:
+            label = await adapter.label()
+        except EngineFault as fault:
+            # Taking it out throws away its running requests, so one blip is not enough.
+            if fault.cause == "timeout":
+                raise
+            await asyncio.sleep(_KNOCK_EVERY_S)
+            label = await adapter.label()
+        if member.state == "ready" and label != member.label:
+            raise Unfit(
+                f"it restarted or was changed: it holds weights {label!r}, not {member.label!r}"
+            )
+        if member.state == "asleep" and not (label or "").startswith(ASLEEP):
+            raise Unfit("it restarted or was woken while the pool was asleep")
+
+    async def _bring_in(self, id: str, member: Member) -> None:
+        lead = self._lead
+        hands = await lead.reach(id, member)
+        await hands.introduce()
+        await lead.update(lambda state: _adopt(state, [hands.label]))
+        # A reply from before a restart must not be confirmed by the label of the reload after it.
+        await lead.view.until(lambda: lead.view.is_drained([id]))
+        await restore(lead, hands)
+        await lead.update(lambda state: is_open_to_engines(state) and admit(state, id))
+        _log.info("engine is in", extra={"engine": member.url, "kind": hands.adapter.info.kind})
+
+
+def _is_blank(state: State) -> bool:
+    return state.policy.origin == "launch" and not any(m.holds for m in state.members.values())
+
+
+def _adopt(state: State, labels: list[str | None]) -> None:
+    """An allocator with no record takes up the version that an earlier one left on the engines."""
+    version = max((labelled_version(label) or 0 for label in labels), default=0)
+    if version and _is_blank(state):
+        state.policy = Weights(id="adopted", origin="adopted", version=version)

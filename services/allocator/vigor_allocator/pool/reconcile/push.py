@@ -1,0 +1,120 @@
+"""Gives drained engines a new policy version, by path, by broadcast or by declaration."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+
+from msgspec.structs import replace
+
+from vigor_allocator.pool.engines.adapter import blames_path
+from vigor_allocator.pool.engines.http import EngineFault
+from vigor_allocator.pool.reconcile.hands import Hands, Lead, Unfit
+from vigor_allocator.pool.shared.state import Check, Weights
+from vigor_proto.policy import Broadcast, BroadcastGroup
+
+_MOST_TRIALS = 3
+
+
+class Push:
+    def __init__(self, lead: Lead, weights: Weights, engines: list[Hands]) -> None:
+        self.faults: dict[str, EngineFault] = {}
+        self._lead = lead
+        self._weights = weights
+        self._engines = {hands.id: hands for hands in engines}
+
+    @property
+    def has_taken(self) -> bool:
+        return any(hands.holds(self._weights) for hands in self._engines.values())
+
+    def _remaining(self) -> list[Hands]:
+        engines = self._engines.values()
+        return [x for x in engines if not x.holds(self._weights) and x.id not in self.faults]
+
+    async def declare(self) -> None:
+        await asyncio.gather(*(self._try(x, x.declare(self._weights)) for x in self._remaining()))
+
+    async def load(self, path: str) -> None:
+        """One engine at a time until one has taken it, so that a bad path cannot cost the pool."""
+        # Those that have nothing to lose go first, and vLLM, which a bad path breaks, goes last.
+        old = self._lead.state.policy
+        order = sorted(
+            self._remaining(), key=lambda x: (x.holds(old), x.adapter.info.kind == "vllm")
+        )
+        trials = 0
+        for hands in order:
+            if self.has_taken or trials == _MOST_TRIALS:
+                break
+            trials += hands.holds(old)
+            if not await self._trial(hands, path):
+                break
+        if self.has_taken:
+            rest = self._remaining()
+            await asyncio.gather(*(self._try(x, x.load(self._weights, path)) for x in rest))
+
+    async def _trial(self, hands: Hands, path: str) -> bool:
+        """Rolls the engine back if it fails. Says whether another may be tried."""
+        old, canary = self._lead.state.policy, self._weights.canary
+        had_policy, check = hands.holds(old), old.canary
+        try:
+            if had_policy and canary and not check:
+                await hands.wake()
+                check = await hands.fingerprint(canary.token_ids)
+            await hands.load(self._weights, path)
+        except EngineFault as fault:
+            self.faults[hands.id] = fault
+            if had_policy and not fault.is_silence and not hands.holds(old):
+                return await self._roll_back(hands, fault, check) or not (
+                    blames_path(fault) or isinstance(fault, Unfit)
+                )
+            if not hands.holds(old) and not fault.is_silence:
+                await hands.disown()
+        return True
+
+    async def _roll_back(self, hands: Hands, fault: EngineFault, check: Check | None) -> bool:
+        old = self._lead.state.policy
+        source = old.path or (hands.adapter.info.root if old.origin == "launch" else None)
+        with contextlib.suppress(EngineFault):
+            if hands.adapter.is_intact_after(fault):
+                await hands.adapter.resume()
+                await hands.accept(old, check)
+                return True
+            if source:
+                await hands.load(replace(old, canary=check), source)
+                return True
+        await hands.disown()
+        return False
+
+    async def receive(self, broadcast: Broadcast) -> None:
+        """A collective: every member must be called at once, and none can be tried first."""
+        steps = []
+        for group in broadcast.groups:
+            members = [self._engines[id] for id in group.engines]
+            world_size, rank = 1 + sum(x.adapter.info.workers for x in members), 1
+            for hands in members:
+                step = self._receive(hands, broadcast, group, rank, world_size)
+                steps.append(self._try(hands, step))
+                rank += hands.adapter.info.workers
+        await asyncio.gather(*steps)
+
+    async def _receive(
+        self, hands: Hands, broadcast: Broadcast, group: BroadcastGroup, rank: int, world_size: int
+    ) -> None:
+        async def transfer(label: str) -> None:
+            member = self._lead.state.members.get(hands.id)
+            if member and member.group != group.name:
+                if member.group:
+                    with contextlib.suppress(EngineFault):
+                        await hands.adapter.leave(member.group)
+                await hands.adapter.join(group, rank, world_size)
+            await self._lead.edit(hands.id, lambda member: setattr(member, "group", group.name))
+            await hands.adapter.receive(group.name, broadcast.buckets, label)
+
+        await hands.install(self._weights, transfer)
+
+    async def _try(self, hands: Hands, step: Awaitable[None]) -> None:
+        try:
+            await step
+        except EngineFault as fault:
+            self.faults[hands.id] = fault
+            if not fault.is_silence:
+                await hands.disown()

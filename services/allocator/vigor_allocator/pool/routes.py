@@ -1,0 +1,160 @@
+"""`/v1/engines` and `/v1/policy`."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import APIRouter
+
+from vigor_allocator.pool import requests
+from vigor_allocator.pool.engines.detect import detect
+from vigor_allocator.pool.engines.http import Endpoint, EngineFault
+from vigor_allocator.pool.pool import Pool
+from vigor_allocator.pool.settings import engine_url
+from vigor_allocator.pool.shared.state import Member, Operation, Outcome, State, engine_id
+from vigor_allocator.pool.shared.store import StoreUnavailable
+from vigor_proto.policy import (
+    MAX_ENGINES,
+    Engine,
+    Engines,
+    NewEngine,
+    PendingUpdate,
+    Policy,
+    PolicyUpdate,
+)
+from vigor_service.app import api_router
+from vigor_service.problems import ProblemError
+
+T = TypeVar("T")
+_GREETING_S = 2.0
+
+
+def pool_router(pool: Pool) -> APIRouter:
+    router = api_router("/v1")
+
+    @router.get("/engines")
+    async def list_engines() -> Engines:
+        """The pool, with the reason for each engine that is out."""
+        await _update(pool, lambda _: None)
+        return Engines(engines=_engines(pool))
+
+    @router.post("/engines", status_code=201)
+    async def add_engine(new: NewEngine) -> Engine:
+        """Adds an engine, which need not be up yet. It serves once it holds the policy."""
+        return await _add(pool, new.url)
+
+    @router.post("/engines/sleep")
+    async def sleep_engines() -> Engines:
+        """Frees the engines' GPU memory, once the pinned batches and running requests end."""
+        await _perform(pool, Operation("sleep"))
+        return Engines(engines=_engines(pool))
+
+    @router.post("/engines/wake")
+    async def wake_engines() -> Engines:
+        """Wakes the engines, and checks that they kept their weights. A policy update also does."""
+        await _perform(pool, Operation("wake"))
+        return Engines(engines=_engines(pool))
+
+    @router.delete("/engines/{id}", status_code=204)
+    async def remove_engine(id: str) -> None:
+        """Removes an engine. Its running requests go to the others."""
+        if not await _update(pool, lambda state: state.members.pop(id, None)):
+            raise ProblemError(404, f"id: there is no engine {id[:64]!r}")
+
+    @router.get("/policy")
+    async def get_policy() -> Policy:
+        """What the engines should hold, and each one's progress."""
+        await _update(pool, lambda _: None)
+        return _policy(pool)
+
+    @router.put("/policy")
+    async def set_policy(update: PolicyUpdate) -> Policy:
+        """Answers once the engines hold this version. If none takes it, the old policy stays."""
+        await _perform(pool, requests.update_operation(update))
+        return _policy(pool)
+
+    return router
+
+
+async def _update(pool: Pool, change: Callable[[State], T]) -> T:
+    try:
+        return await pool.view.update(change)
+    except StoreUnavailable as error:
+        raise ProblemError(503, str(error), retry_after_s=1) from None
+
+
+async def _perform(pool: Pool, wanted: Operation) -> None:
+    view = pool.view
+    while not (id := await _update(pool, lambda state: requests.propose(state, wanted))):
+        await view.until(lambda: view.state.operation is None)
+    await view.until(lambda: not view.state.operation or view.state.operation.id != id)
+    outcome = view.state.outcomes.get(id, Outcome(503, "the update was lost; send it again"))
+    if outcome.status != 200:
+        retry_after_s = 1 if outcome.status == 503 else None
+        raise ProblemError(outcome.status, outcome.detail, retry_after_s=retry_after_s)
+
+
+async def _add(pool: Pool, text: str) -> Engine:
+    try:
+        url = engine_url(text)
+    except ValueError as error:
+        raise ProblemError(422, f"url: {error}") from None
+    id, info, view = engine_id(url), None, pool.view
+    with contextlib.suppress(EngineFault, TimeoutError):
+        async with asyncio.timeout(_GREETING_S):
+            info = (await detect(Endpoint(url, pool.connections))).info
+
+    def add(state: State) -> Member:
+        if id not in state.members and len(state.members) >= MAX_ENGINES:
+            raise ProblemError(422, f"url: the pool is at its limit of {MAX_ENGINES} engines")
+        if info and (reason := state.misfit(id, info)):
+            raise ProblemError(409, f"url: the engine is unlike the pool: {reason}")
+        state.add(url, "api")
+        return state.members[id]
+
+    member = await _update(pool, add)
+    if info:
+        await view.until(lambda: id not in view.state.in_state("joining"), _GREETING_S)
+    return _engine(pool, id, view.state.members.get(id, member))
+
+
+def _policy(pool: Pool) -> Policy:
+    policy, operation = pool.view.state.policy, pool.view.state.operation
+    pending = None
+    if operation and operation.weights:
+        pending = PendingUpdate(version=operation.weights.version, phase=operation.phase)
+    return Policy(
+        version=policy.version,
+        path=policy.path,
+        run=policy.run,
+        pending=pending,
+        engines=_engines(pool),
+    )
+
+
+def _engines(pool: Pool) -> list[Engine]:
+    return [_engine(pool, id, member) for id, member in pool.view.state.members.items()]
+
+
+def _engine(pool: Pool, id: str, member: Member) -> Engine:
+    engine = Engine(
+        id=id,
+        url=member.url,
+        state=member.state,
+        reason=member.reason,
+        version=member.version,
+        running=sum(report.running.get(id, ("", 0))[1] for report in pool.view.reports),
+        group=member.group,
+    )
+    if info := member.info:
+        engine.kind, engine.model, engine.context_length = (
+            info.kind,
+            info.model,
+            info.context_length,
+        )
+        engine.workers = info.workers
+    link = pool.dispatcher.links.get(id)
+    if member.state == "ready" and link and link.breaker.fault:
+        engine.reason = f"backing off: {link.breaker.fault}"
+    return engine

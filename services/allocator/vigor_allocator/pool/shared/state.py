@@ -1,0 +1,162 @@
+"""The one document that a namespace's replicas share, and the pure rules for changing it."""
+
+import hashlib
+import secrets
+from typing import Literal
+
+import msgspec
+
+from vigor_allocator.pool.engines.adapter import EngineInfo
+from vigor_allocator.pool.engines.detect import difference
+from vigor_allocator.pool.engines.http import EngineFault
+
+FORMAT = 1
+_OUTCOMES_KEPT = 64
+
+Source = Literal["flag", "api", "dns"]
+EngineState = Literal["joining", "ready", "updating", "asleep", "out"]
+
+
+def new_token() -> str:
+    return secrets.token_hex(8)
+
+
+def engine_id(url: str) -> str:
+    return hashlib.sha256(url.encode()).hexdigest()[:12]
+
+
+class Check(msgspec.Struct):
+    """Tokens, and the logprobs that the right weights give them."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    tolerance: float
+
+
+class Weights(msgspec.Struct):
+    """One policy version."""
+
+    id: str = "launch"
+    origin: Literal["launch", "adopted", "put"] = "launch"
+    """`adopted`: read off the engines, by an allocator that has no record of its own."""
+    version: int = 0
+    path: str | None = None
+    run: str | None = None
+    canary: Check | None = None
+    request: str = ""
+    """The hash of the `PUT`, by which a repeat is known."""
+
+
+class Member(msgspec.Struct):
+    """An engine of the pool."""
+
+    url: str
+    source: Source
+    state: EngineState = "joining"
+    epoch: str = msgspec.field(default_factory=new_token)
+    """New with each change of state. Replicas report the epoch that they have acted on."""
+    reason: str | None = None
+    obstacle: Literal["weights", "refusal"] | None = None
+    """Why waiting will not bring it back: it needs a `PUT`, or it turns the allocator away."""
+    info: EngineInfo | None = None
+    holds: str | None = None
+    """The id of the weights that it was last known to hold, for as long as it keeps `label`."""
+    label: str | None = None
+    version: int | None = None
+    group: str | None = None
+    before_sleep: Check | None = None
+
+    def move(self, state: EngineState, reason: str | None = None) -> None:
+        if state != self.state:
+            self.epoch = new_token()
+        self.state, self.reason, self.obstacle = state, reason, None
+
+    def expel(self, fault: EngineFault) -> None:
+        # One that has never answered is probably still starting.
+        self.move("joining" if fault.is_silence and not self.info else "out", str(fault))
+        if fault.status in (401, 403):
+            self.obstacle = "refusal"
+        elif not fault.is_silence and self.holds is None:
+            self.obstacle = "weights"
+
+    def forget_weights(self) -> None:
+        self.holds = self.version = self.before_sleep = None
+
+
+class Operation(msgspec.Struct):
+    """A change to every engine. Whichever replica reconciles sees it through."""
+
+    kind: Literal["update", "repeat", "sleep", "wake"]
+    """`repeat` is the current policy's own `PUT` again: it only tends the engines that are out."""
+    id: str = msgspec.field(default_factory=new_token)
+    phase: Literal["waiting", "draining", "loading"] = "waiting"
+    weights: Weights | None = None
+    broadcast: str | None = None
+    """A `Broadcast`, as JSON."""
+    cancels_batches: bool = False
+
+
+class Outcome(msgspec.Struct):
+    status: int = 200
+    detail: str = ""
+
+
+class State(msgspec.Struct):
+    format: int = FORMAT
+    policy: Weights = msgspec.field(default_factory=Weights)
+    members: dict[str, Member] = {}
+    pins: list[str] = []
+    """The batches that an update waits for."""
+    asleep: bool = False
+    operation: Operation | None = None
+    outcomes: dict[str, Outcome] = {}
+    vocab_size: int | None = None
+    """From the config in a policy's `path`."""
+
+    def add(self, url: str, source: Source) -> None:
+        self.members.setdefault(engine_id(url), Member(url, source))
+
+    def in_state(self, *states: EngineState) -> dict[str, Member]:
+        return {id: member for id, member in self.members.items() if member.state in states}
+
+    def serving(self) -> list[EngineInfo]:
+        members = self.in_state("ready", "updating", "asleep").values()
+        return [member.info for member in members if member.info]
+
+    def misfit(self, id: str, info: EngineInfo) -> str | None:
+        """Why this engine cannot join the others."""
+        for other, member in self.in_state("ready", "updating", "asleep").items():
+            if other != id and member.info and (reason := difference(info, member.info)):
+                return reason
+        return None
+
+    def finish(self, outcome: Outcome) -> None:
+        if self.operation:
+            self.outcomes[self.operation.id] = outcome
+            self.outcomes = dict(list(self.outcomes.items())[-_OUTCOMES_KEPT:])
+        self.operation = None
+
+    def why_unready(self) -> str | None:
+        if self.in_state("ready", "updating", "asleep"):
+            return None
+        if not self.members:
+            return "there are no engines: pass --engine, or POST one to /v1/engines"
+        members = list(self.members.values())[:3]
+        return "no engine is ready: " + "; ".join(
+            f"{m.url}: {m.reason or m.state}" for m in members
+        )
+
+    def is_stranded(self) -> bool:
+        """Whether pinned batches can only go on after an update, which so must not wait."""
+        return not self.in_state("ready") and any(
+            member.obstacle == "weights" for member in self.members.values()
+        )
+
+
+class Report(msgspec.Struct):
+    """What a replica tells the others with each heartbeat."""
+
+    running: dict[str, tuple[str, int]] = {}
+    """For each engine: the epoch that the replica has seen, and its requests still open."""
+    flagged: list[str] = []
+    """The URLs in its `--engine` flags."""

@@ -1,0 +1,149 @@
+"""Where the shared document and the replicas' leases are kept: in Redis, or in memory."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from vigor_allocator.pool.shared.state import new_token
+
+
+class StoreUnavailable(Exception):
+    pass
+
+
+class Snapshot(NamedTuple):
+    revision: str
+    """Empty while there is no document."""
+    document: bytes
+    """Empty if the caller already has this revision."""
+    reports: list[bytes]
+    """Of the replicas whose leases are live."""
+    term: str | None
+    """Set if the caller is the one that reconciles. It is new after any other has been."""
+
+
+class Store(Protocol):
+    lease_s: float
+
+    async def beat(self, report: bytes, known_revision: str, announce: bool) -> Snapshot:
+        """Renews this replica's lease, and takes the lead if its holder has none."""
+
+    async def swap(self, expected: str, revision: str, document: bytes, term: str | None) -> bool:
+        """Fails if the revision has moved on, or if a `term` is given and has ended."""
+
+    async def listen(self, changed: Callable[[], None]) -> None:
+        """Calls `changed` when another replica swaps or announces. Never returns."""
+
+    async def leave(self) -> None: ...
+
+
+class MemoryStore:
+    lease_s = math.inf
+
+    def __init__(self) -> None:
+        self._revision = ""
+
+    async def beat(self, report: bytes, known_revision: str, announce: bool) -> Snapshot:
+        # The only replica wrote every revision, so it has the document.
+        return Snapshot(self._revision, b"", [report], "only")
+
+    async def swap(self, expected: str, revision: str, document: bytes, term: str | None) -> bool:
+        self._revision = revision
+        return True
+
+    async def listen(self, changed: Callable[[], None]) -> None:
+        await asyncio.Future()
+
+    async def leave(self) -> None:
+        pass
+
+
+_BEAT = """
+local pool, leases, reports = KEYS[1], KEYS[2], KEYS[3]
+local me, report, known, announce, lease_ms, new_term = unpack(ARGV)
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+redis.call('ZADD', leases, now + lease_ms, me)
+redis.call('HSET', reports, me, report)
+for _, dead in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', now)) do
+  redis.call('ZREM', leases, dead)
+  redis.call('HDEL', reports, dead)
+end
+local revision, leader, term = unpack(redis.call('HMGET', pool, 'revision', 'leader', 'term'))
+if not (leader and redis.call('ZSCORE', leases, leader)) then
+  leader, term = me, new_term
+  redis.call('HSET', pool, 'leader', leader, 'term', term)
+end
+if announce == '1' then redis.call('PUBLISH', pool, me) end
+local document = revision and revision ~= known and redis.call('HGET', pool, 'document')
+return {revision or '', document or '', redis.call('HVALS', reports), leader == me and term or ''}
+"""
+
+_SWAP = """
+local me, expected, revision, document, term = unpack(ARGV)
+if (redis.call('HGET', KEYS[1], 'revision') or '') ~= expected then return 0 end
+if term ~= '' and redis.call('HGET', KEYS[1], 'term') ~= term then return 0 end
+redis.call('HSET', KEYS[1], 'revision', revision, 'document', document)
+redis.call('PUBLISH', KEYS[1], me)
+return 1
+"""
+
+_LEAVE = """
+redis.call('ZREM', KEYS[2], ARGV[1])
+redis.call('HDEL', KEYS[3], ARGV[1])
+redis.call('PUBLISH', KEYS[1], ARGV[1])
+"""
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, OSError) as error:
+        raise StoreUnavailable(f"Redis is unavailable: {error or repr(error)}") from None
+
+
+class RedisStore:
+    """Leases run on Redis's clock, so the replicas' clocks need not agree."""
+
+    lease_s = 5.0
+
+    def __init__(self, redis: Redis, namespace: str, replica: str) -> None:
+        self._redis = redis
+        self._replica = replica
+        self._keys = [f"vigor:{{{namespace}}}:pool{part}" for part in ("", ":leases", ":reports")]
+        self._scripts = {text: redis.register_script(text) for text in (_BEAT, _SWAP, _LEAVE)}
+
+    async def beat(self, report: bytes, known_revision: str, announce: bool) -> Snapshot:
+        revision, document, reports, term = await self._run(
+            _BEAT, report, known_revision, int(announce), int(self.lease_s * 1000), new_token()
+        )
+        return Snapshot(revision.decode(), document, reports, term.decode() or None)
+
+    async def swap(self, expected: str, revision: str, document: bytes, term: str | None) -> bool:
+        return bool(await self._run(_SWAP, expected, revision, document, term or ""))
+
+    async def listen(self, changed: Callable[[], None]) -> None:
+        while True:
+            with contextlib.suppress(StoreUnavailable), _translated():
+                async with self._redis.pubsub() as channel:
+                    await channel.subscribe(self._keys[0])
+                    while True:
+                        message = await channel.get_message(timeout=self.lease_s)
+                        if message and message["data"] != self._replica.encode():
+                            changed()
+            # Heartbeats carry the news meanwhile.
+            await asyncio.sleep(1)
+
+    async def leave(self) -> None:
+        await self._run(_LEAVE)
+
+    async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
+        with _translated():
+            async with asyncio.timeout(self.lease_s):
+                return await self._scripts[script](self._keys, [self._replica, *arguments])

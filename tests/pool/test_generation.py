@@ -1,0 +1,261 @@
+"""Prompts, sampling, routing and retries, against simulated engines on real sockets."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support.pools import eventually, prompt, stays_pending
+from tests.support.simulated_engine import VOCAB_SIZE
+from vigor_allocator.pool.types import PoolError, PromptError, sampling_warnings
+from vigor_proto import limits
+from vigor_proto.batches import Sampling
+
+
+def seeds(engine):
+    params = [request.get("sampling_params", request) for request in engine.requests]
+    return [each.get("seed", each.get("sampling_seed")) for each in params]
+
+
+async def test_each_slot_has_its_own_seed_and_repeats_on_replay(engine, replica, dialect):
+    sim = await engine(dialect)
+    session = await (await replica(sim)).open()
+    prepared = await session.prepare(prompt(1, 2, 3))
+    asked = [0, 1, 2, 2**64 - 1]
+    first, again = [
+        await asyncio.gather(*(session.start(prepared, seed) for seed in asked)) for _ in range(2)
+    ]
+    assert first == again
+    assert len({sample.token_ids.tobytes() for sample in first}) == 4
+    assert set(seeds(sim)) == {0, 1, 2, 2**63 - 1}
+
+
+async def test_sampling_settings_are_sent_in_full(engine, replica, dialect):
+    sim = await engine(dialect)
+    sampling = {"temperature": 0.6, "stop": ["\n"], "stop_token_ids": [9]}
+    session = await (await replica(sim)).open(sampling=sampling)
+    await session.start(await session.prepare(prompt(1)), 0)
+    await session.start(await session.prepare(prompt(1, temperature=0)), 0)
+    plain, greedy = [request.get("sampling_params", request) for request in sim.requests]
+    neutral = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0}
+    assert plain.items() >= (neutral | {"frequency_penalty": 0, "n": 1}).items()
+    assert {key: plain[key] for key in sampling} == sampling
+    assert greedy["temperature"] == 0
+
+
+def test_top_p_below_one_is_flagged():
+    assert "top_p" in sampling_warnings(Sampling(top_p=0.8))[0]
+    assert sampling_warnings(Sampling()) == []
+
+
+async def test_text_is_tokenized_once_and_only_ids_travel(engine, replica, dialect):
+    sim = await engine(dialect)
+    session = await (await replica(sim)).open()
+    text = await session.prepare(prompt(text="hi"))
+    chat = await session.prepare(prompt(messages=[{"role": "user", "content": "hi"}]))
+    resumed = await session.prepare(prompt(text="hi"), token_ids=[7])
+    await asyncio.gather(*(session.start(text, seed) for seed in range(4)))
+    assert (text.token_ids, bytes(chat.token_ids), resumed.token_ids) == (
+        [104, 105],
+        b"<user>hi",
+        [7],
+    )
+    assert sim.counts["/tokenize"] == 2
+    assert all(r.get("prompt", r.get("input_ids")) == [104, 105] for r in sim.requests)
+
+
+@pytest.mark.parametrize(("dialect", "left"), [("vllm", 14), ("sglang", 12)])
+async def test_max_tokens_shrinks_to_what_the_context_leaves(engine, replica, dialect, left):
+    sim = await engine(dialect, context_length=64, median_tokens=1000, sigma=0)
+    session = await (await replica(sim)).open()
+    sample = await session.start(await session.prepare(prompt(*[1] * 50)), 0)
+    assert (len(sample.token_ids), sample.finish_reason) == (left, "length")
+
+
+async def test_unusable_prompts_never_reach_an_engine(engine, replica, dialect):
+    sim = await engine(dialect, context_length=64)
+    allocator = await replica(sim, vocab_size=VOCAB_SIZE)
+    session = await allocator.open()
+    for bad, cause in [
+        (prompt(*[1] * 64), "too long"),
+        (prompt(1, VOCAB_SIZE), "outside the vocabulary"),
+        (prompt(-1, 1), "outside the vocabulary"),
+        (prompt(text=""), "no tokens"),
+    ]:
+        with pytest.raises(PromptError, match=cause):
+            await session.prepare(bad)
+    with pytest.raises(PoolError, match="stop_token_ids"):
+        await allocator.open("other", sampling={"stop_token_ids": [VOCAB_SIZE]})
+    assert not sim.requests and not sim.counts["fatal_requests"]
+
+
+@pytest.mark.parametrize("where", ["launch", "hub", "policy"])
+async def test_the_vocabulary_size_comes_from_a_config(
+    engine, replica, tmp_path, monkeypatch, where
+):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    folder = tmp_path / "models--org--m/snapshots/abc"
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"text_config": {"vocab_size": 100}}))
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs/main").write_text("abc")
+    launch = {"launch": str(folder), "hub": "org/m", "policy": "/elsewhere"}[where]
+    allocator = await replica(await engine("sglang", weights=launch))
+    if where == "policy":
+        await allocator.put(1, str(folder))
+    with pytest.raises(PromptError, match="vocabulary of 100"):
+        await (await allocator.open()).prepare(prompt(100))
+
+
+async def test_an_unknown_vocabulary_size_is_warned_of(engine, replica, caplog):
+    await (await replica(await engine())).open()
+    assert "--vocab-size" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("abort", "aborted"),
+        ("garbage", "malformed"),
+        ("null_logprob", "malformed"),
+        ("nan_logprob", "malformed"),
+        ("short_logprobs", "malformed"),
+        ("reset", "unreachable"),
+        (503, "error"),
+        (429, "error"),
+    ],
+)
+async def test_a_spoilt_reply_is_counted_and_tried_again(engine, replica, dialect, fault, cause):
+    sim = await engine(dialect)
+    allocator = await replica(sim)
+    clean = await allocator.generate()
+    sim.faults.append(fault)
+    assert await allocator.generate() == clean
+    assert allocator.metric("engine_failures_total", cause=cause) == 1
+
+
+async def test_a_permanent_refusal_fails_at_once_with_the_engines_message(engine, replica, dialect):
+    sim = await engine(dialect)
+    allocator = await replica(sim)
+    sim.faults.extend([400, 403, 403])
+    with pytest.raises(PromptError, match="injected 400"):
+        await allocator.generate()
+    with pytest.raises(PoolError, match="injected 403"):
+        await allocator.generate()
+    assert len(sim.faults) == 1
+
+
+@pytest.mark.parametrize("status", [403, 500])
+async def test_a_failing_engine_is_backed_off_and_its_work_goes_elsewhere(engine, replica, status):
+    bad, good = await engine(), await engine()
+    allocator = await replica(bad, good, engine_concurrency=2)
+    bad.broken_routes["/v1/completions"] = status
+    assert len(await allocator.generate(200)) == 200
+    assert bad.counts["/v1/completions"] < 20
+    listed = (await allocator.http.get("/v1/engines")).json()["engines"]
+    assert "broken route" in listed[0]["reason"]
+    del bad.broken_routes["/v1/completions"]
+    async with asyncio.timeout(60):
+        while not bad.requests:
+            await allocator.generate(4)
+            await asyncio.sleep(0.05)
+
+
+async def test_an_engine_that_dies_or_falls_silent_mid_batch_loses_no_rollout(engine, replica):
+    dying, silent, good = await engine(), await engine("sglang"), await engine()
+    allocator = await replica(dying, silent, good, engine_health_timeout_s=1)
+    dying.gate.clear()
+    silent.gate.clear()
+    batch = asyncio.create_task(allocator.generate(30))
+    await eventually(lambda: dying.running and silent.running)
+    await dying.stop()
+    silent.broken_routes["/model_info"] = "hang"
+    assert len(await batch) == 30
+    await allocator.sees("out", dying, silent)
+    assert "did not answer" in allocator.member(silent).reason
+
+
+async def test_cancelling_closing_and_timing_out_free_the_engine(engine, replica, dialect):
+    sim = await engine(dialect)
+    allocator = await replica(sim)
+    session = await allocator.open()
+    prepared = await session.prepare(prompt(1))
+    sim.gate.clear()
+    jobs = [session.start(prepared, seed) for seed in range(5)]
+    await eventually(lambda: sim.running == 5)
+    jobs[0].cancel()
+    await eventually(lambda: sim.running == 4)
+    session.close()
+    await eventually(lambda: sim.running == 0)
+    assert all(job.cancelled() for job in jobs)
+
+    sim.gate.set()
+    sim.faults.append("hang")
+    impatient = await replica(sim, engine_request_timeout_s=0.5)
+    await impatient.generate()
+    await eventually(lambda: sim.running == 0)
+    assert impatient.metric("engine_failures_total", cause="timeout") >= 1
+
+
+async def test_an_engine_sees_as_many_requests_as_are_allowed_and_no_more(engine, replica):
+    sim = await engine()
+    allocator = await replica(sim, engine_concurrency=300)
+    sim.gate.clear()
+    batch = asyncio.create_task(allocator.generate(350))
+    await eventually(lambda: sim.running == 300)
+    assert allocator.metric("queue_length", priority="needed") == 50
+    assert allocator.metric("engine_running", engine=sim.url) == 300
+    sim.gate.set()
+    await batch
+    assert sim.most_running == 300
+    assert sim.counts["/weight_info"] < 100
+
+
+async def test_idle_connections_are_dropped_before_any_server_drops_them(engine, replica):
+    allocator = await replica(await engine())
+    engines_close_after_s = 5
+    kept_for_s = allocator.pool.connections.kept.connector._keepalive_timeout
+    assert kept_for_s < min(engines_close_after_s, limits.SERVER_KEEP_ALIVE_S)
+
+
+async def test_needed_work_goes_first_and_then_the_oldest_batch(engine, replica):
+    sim = await engine()
+    allocator = await replica(sim, engine_concurrency=1)
+    old, new = await allocator.open("old"), await allocator.open("new")
+    prepared = await old.prepare(prompt(1))
+    jobs = [
+        new.start(prepared, 4, needed=False),
+        old.start(prepared, 3, needed=False),
+        new.start(prepared, 2),
+        old.start(prepared, 0),
+        old.start(prepared, 1, needed=False),
+    ]
+    jobs[-1].promote()
+    withdrawn = old.start(prepared, 9)
+    assert not withdrawn.started and withdrawn.cancel()
+    await asyncio.gather(*jobs)
+    assert seeds(sim) == [0, 1, 2, 3, 4]
+
+
+async def test_guesses_leave_room_for_needed_work(engine, replica):
+    sim = await engine()
+    session = await (await replica(sim, engine_concurrency=16)).open()
+    prepared = await session.prepare(prompt(1))
+    sim.gate.clear()
+    guesses = [session.start(prepared, seed, needed=False) for seed in range(20)]
+    await eventually(lambda: sim.running == 14)
+    assert await stays_pending(*guesses)
+    session.start(prepared, 99)
+    await eventually(lambda: 99 in seeds(sim))
+    session.close()
+
+
+async def test_a_prompts_rounds_stay_with_its_prefix_unless_that_unbalances(engine, replica):
+    sims = [await engine() for _ in range(3)]
+    session = await (await replica(*sims)).open()
+    prompts = [await session.prepare(prompt(1, index)) for index in range(12)]
+    for rollouts in (2, 4):
+        await asyncio.gather(*(session.start(p, s) for p in prompts for s in range(rollouts)))
+    assert [sim.counts["prefills"] for sim in sims] == [4, 4, 4]
+    await asyncio.gather(*(session.start(prompts[0], seed) for seed in range(90)))
+    assert all(len(sim.requests) >= 24 + 20 for sim in sims)

@@ -1,0 +1,352 @@
+"""An engine with no model behind it, in vLLM's or SGLang's dialect, for timing and faults.
+
+    async with SimulatedEngine() as engine: ...                  # on the test's own loop
+    with SimulatedEngine().in_thread() as engine: ...            # in a synchronous test
+    with simulated_engine_process(**REAL_TIMING) as server: ...  # to be killed, paused or timed
+
+A process reports its counts at `GET /sim/stats`, and takes `{"faults": [...]}` at
+`POST /sim/faults`. Weights are known by the path that they came from, and a path that contains
+`missing` fails to load.
+"""
+
+import asyncio
+import collections
+import contextlib
+import json
+import random
+import sys
+import threading
+
+import msgspec
+from aiohttp import web
+
+from tests.support import simulated_model as model
+from tests.support.processes import Server, free_port
+from tests.support.simulated_model import ANSWER, VOCAB_SIZE, pass_rate, prompt_logprobs
+
+__all__ = ["ANSWER", "REAL_TIMING", "TASK", "SimulatedEngine", "pass_rate", "prompt_logprobs"]
+
+TASK = {"type": "math", "answer": ANSWER}
+REAL_TIMING = {"step_ms": 8, "step_ms_per_sequence": 0.04, "sigma": 0.8}
+LAUNCH_WEIGHTS = "/models/sim"
+
+
+class SimulatedEngine:
+    """Each entry of `faults` spoils one generation: an HTTP status, or one of `abort`, `hang`,
+    `reset`, `garbage`, `null_logprob`, `nan_logprob` and `short_logprobs`."""
+
+    def __init__(
+        self,
+        dialect="vllm",
+        *,
+        median_tokens=12,
+        sigma=0.8,
+        step_ms=0,
+        step_ms_per_sequence=0,
+        honours_seeds=True,
+        pass_rate=pass_rate,
+        name="sim",
+        weights=LAUNCH_WEIGHTS,
+        context_length=32_768,
+        api_key=None,
+        host="127.0.0.1",
+        port=0,
+        keeps_requests=True,
+    ):
+        self.dialect, self.name, self.context_length = dialect, name, context_length
+        self.honours_seeds, self.api_key, self.host, self.port = honours_seeds, api_key, host, port
+        self.faults = collections.deque()
+        self.broken_routes = {}
+        """A status for each path that should fail, or `hang`."""
+        self.garbles_loads = False
+        self.forgets_asleep = False
+        self.requests = collections.deque(maxlen=None if keeps_requests else 0)
+        """Each generation's body, with the `weights` that served it."""
+        self.calls = collections.deque(maxlen=10_000)
+        """The path and body of each control call."""
+        self.counts = collections.Counter()
+        self.running = self.most_running = 0
+        self.gate = asyncio.Event()
+        """Clear it to hold every generation open."""
+        self.gate.set()
+        self._launch_weights, self._pass_rate = weights, pass_rate
+        self._lengths = (median_tokens, sigma)
+        self._decoder = model.Decoder(step_ms, step_ms_per_sequence)
+        self._aborts = {}
+        self._unpaused = asyncio.Event()
+        self.relaunch()
+
+    def relaunch(self):
+        """A restart so quick that no connection notices."""
+        self.weights, self.label, self.is_asleep = self._launch_weights, "default", False
+        self._served_name, self._cache = self.name, {}
+        self._unpaused.set()
+
+    @property
+    def url(self):
+        return f"http://{self.host}:{self.port}"
+
+    def stats(self):
+        return {
+            **self.counts,
+            "running": self.running,
+            "most_running": self.most_running,
+            "tokens": round(self._decoder.tokens),
+            "weights": self.weights,
+            "label": self.label,
+        }
+
+    async def start(self):
+        self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
+        self._listener = await asyncio.get_running_loop().create_server(
+            self._server, self.host, self.port, backlog=4096
+        )
+        self.port = self._listener.sockets[0].getsockname()[1]
+        return self
+
+    async def stop(self):
+        """Drops every connection, as a crash does. `start` brings it back as it was."""
+        self._listener.close()
+        for connection in self._server.connections:
+            if connection.transport:
+                connection.transport.abort()
+        await asyncio.sleep(0)
+
+    __aenter__ = start
+
+    async def __aexit__(self, *_):
+        await self.stop()
+
+    @contextlib.contextmanager
+    def in_thread(self):
+        """`self.loop.call_soon_threadsafe(engine.gate.set)` reaches it from the test."""
+        self.loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        thread.start()
+        try:
+            yield asyncio.run_coroutine_threadsafe(self.start(), self.loop).result(60)
+            asyncio.run_coroutine_threadsafe(self.stop(), self.loop).result(60)
+        finally:
+            self.loop.call_soon_threadsafe(self.loop.stop)
+            thread.join(60)
+            self.loop.close()
+
+    async def _handle(self, request):
+        path, raw = request.path, await request.read()
+        body = msgspec.json.decode(raw) if raw else {}
+        self.counts[path] += 1
+        if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
+            return _error(401, "Unauthorized")
+        if status := self.broken_routes.get(path):
+            return await asyncio.Future() if status == "hang" else _error(status, "broken route")
+        if path == ("/generate" if self.dialect == "sglang" else "/v1/completions"):
+            return await self._generate(request, body)
+        routes = self._sglang_routes() if self.dialect == "sglang" else self._vllm_routes()
+        if (route := (self._common_routes() | routes).get(path)) is None:
+            return _error(404, "Not Found")
+        if request.method == "POST":
+            self.calls.append((path, body))
+        reply = route(body)
+        return reply if isinstance(reply, web.Response) else web.json_response(reply or {})
+
+    def _common_routes(self):
+        root = self._served_name if self.dialect == "sglang" else self._launch_weights
+        card = {"id": self._served_name, "owned_by": self.dialect, "root": root}
+        return {
+            "/v1/models": lambda _: {"data": [card | {"max_model_len": self.context_length}]},
+            "/tokenize": self._tokenize,
+            "/update_weight_version": lambda body: setattr(self, "label", body["new_version"]),
+            "/sim/stats": lambda _: self.stats(),
+            "/sim/faults": lambda body: self.faults.extend(body["faults"]),
+        }
+
+    def _vllm_routes(self):
+        return {
+            "/weight_info": lambda _: {"weight_version": self.label},
+            "/is_paused": lambda _: {"is_paused": not self._unpaused.is_set()},
+            "/pause": lambda _: self._unpaused.clear(),
+            "/resume": lambda _: self._unpaused.set(),
+            "/reset_prefix_cache": lambda _: self._cache.clear() or {"success": True},
+            "/collective_rpc": lambda body: self._load(body["kwargs"]["weights_path"]),
+            "/sleep": self._sleep,
+            "/wake_up": self._wake,
+            "/init_weight_transfer_engine": dict,
+            "/shutdown_weight_transfer_engine": dict,
+            "/start_weight_update": dict,
+            "/update_weights": lambda _: setattr(self, "weights", "broadcast"),
+            "/finish_weight_update": lambda body: setattr(self, "label", body["weight_version"]),
+        }
+
+    def _sglang_routes(self):
+        return {
+            "/model_info": lambda _: {
+                "weight_version": self.label,
+                "model_path": self.weights,
+                "tokenizer_path": self._launch_weights,
+            },
+            "/ready": lambda _: web.Response(status=200 if self._unpaused.is_set() else 503),
+            "/pause_generation": lambda _: self._unpaused.clear(),
+            "/continue_generation": lambda _: self._unpaused.set(),
+            "/flush_cache": lambda _: self._cache.clear() or web.Response(text="Cache flushed."),
+            "/abort_request": self._abort,
+            "/update_weights_from_disk": self._load_from_disk,
+            "/release_memory_occupation": self._sleep,
+            "/resume_memory_occupation": self._wake,
+            "/init_weights_update_group": dict,
+            "/destroy_weights_update_group": dict,
+            "/begin_weight_update": dict,
+            "/update_weights_from_distributed": self._receive,
+            "/end_weight_update": dict,
+        }
+
+    def _tokenize(self, body):
+        turns = (f"<{turn['role']}>{turn['content']}" for turn in body.get("messages", ()))
+        return {"tokens": model.tokenize(body.get("prompt") or "".join(turns))}
+
+    def _load(self, path):
+        if "missing" in path:
+            if self.dialect == "vllm":
+                self.weights = None
+            status = 400 if self.dialect == "sglang" else 500
+            return _error(status, f"Repo id must be in the form 'namespace/repo_name': '{path}'")
+        self.weights = f"garbled {path}" if self.garbles_loads else path
+        return None
+
+    def _load_from_disk(self, body):
+        if (refusal := self._load(body["model_path"])) is None:
+            self.label, self._served_name = body["weight_version"], body["model_path"]
+            self._cache.clear()
+        return refusal
+
+    def _receive(self, body):
+        self.weights, self.label = "broadcast", body.get("weight_version", self.label)
+        self._cache.clear()
+
+    def _sleep(self, _):
+        self.is_asleep = True
+
+    def _wake(self, _):
+        self.counts["needless_wakes"] += not self.is_asleep
+        self.is_asleep = False
+        if self.forgets_asleep:
+            self.weights = "forgotten"
+
+    def _abort(self, body):
+        if task := self._aborts.get(body["rid"]):
+            task.cancel()
+
+    async def _generate(self, request, body):
+        prompt = body.get("prompt") or body["input_ids"]
+        await self._unpaused.wait()
+        if self.weights is None or self.is_asleep or max(prompt) >= VOCAB_SIZE:
+            self.counts["fatal_requests"] += 1
+            return _error(500, "EngineCore encountered an issue")
+        if "prompt_logprobs" in body or "logprob_start_len" in body:
+            return web.json_response(self._scores(prompt))
+        fault = self.faults.popleft() if self.faults else None
+        if isinstance(fault, int):
+            return _error(fault, f"injected {fault}")
+        if self.dialect == "vllm":
+            return await self._complete(request, body, prompt, fault)
+        # SGLang goes on for a while after its client has left, unless it is told to abort.
+        task = asyncio.create_task(self._complete(request, body, prompt, fault))
+        self._aborts[body["rid"]] = task
+        task.add_done_callback(lambda _: self._aborts.pop(body["rid"]))
+        return await asyncio.shield(task)
+
+    async def _complete(self, request, body, prompt, fault):
+        key, label = model.digest(prompt), self.label
+        if key not in self._cache:
+            self._cache[key] = (self.weights, self._pass_rate(prompt))
+            self.counts["prefills"] += 1
+        cached_weights, rate = self._cache[key]
+        self.counts["stale_cache_hits"] += cached_weights != self.weights
+        self.requests.append(body | {"weights": self.weights})
+        params = body.get("sampling_params", body)
+        seed = params.get("seed", params.get("sampling_seed"))
+        draw = random.Random(f"{seed} {key} {self.weights}" if self.honours_seeds else None)
+        limit = params.get("max_tokens") or params["max_new_tokens"]
+        completion = model.Completion(draw, *self._lengths, limit, rate)
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            await (asyncio.Future() if fault == "hang" else self.gate.wait())
+            await self._decoder.decode(completion.length)
+        finally:
+            self.running -= 1
+        self.counts["generations"] += 1
+        if fault == "reset" and request.transport:
+            request.transport.abort()
+        if fault == "abort":
+            completion.finish_reason = "abort"
+        write = _sglang_reply if self.dialect == "sglang" else _vllm_reply
+        reply = _spoil(write(completion, prompt, label), completion, fault)
+        return web.Response(body=reply.encode(), content_type="application/json")
+
+    def _scores(self, prompt):
+        places = list(zip(prompt[1:], prompt_logprobs(self.weights, prompt), strict=True))
+        if self.dialect == "sglang":
+            scores = [[None, prompt[0], None], *([value, token, None] for token, value in places)]
+            return {"meta_info": {"input_token_logprobs": scores}}
+        scores = [None, *({token: {"logprob": value}} for token, value in places)]
+        return {"choices": [{"prompt_logprobs": scores}]}
+
+
+def _error(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+def _vllm_reply(completion, prompt, _label):
+    column = completion.column
+    return (
+        '{"id":"cmpl-954b1da8d02f3940","object":"text_completion","created":1,"model":"sim",'
+        f'"choices":[{{"index":0,"text":{completion.text_json()},'
+        f'"logprobs":{{"text_offset":[{column("offsets")}],'
+        f'"token_logprobs":[{column("logprobs")}],"tokens":[{column("tokens")}],'
+        f'"top_logprobs":[{column("top")}]}},"finish_reason":"{completion.finish_reason}",'
+        f'"stop_reason":null,"token_ids":[{column("ids")}],"prompt_logprobs":null,'
+        f'"prompt_token_ids":{msgspec.json.encode(prompt).decode()}}}],'
+        f'"usage":{{"prompt_tokens":{len(prompt)},"completion_tokens":{completion.length}}}}}'
+    )
+
+
+def _sglang_reply(completion, prompt, label):
+    column, label = completion.column, json.dumps(label)
+    return (
+        f'{{"text":{completion.text_json()},"output_ids":[{column("ids")}],"meta_info":{{'
+        f'"finish_reason":{{"type":"{completion.finish_reason}"}},"prompt_tokens":{len(prompt)},'
+        f'"weight_version":{label},"input_token_logprobs":[],'
+        f'"output_token_logprobs":[{column("triples")}],"completion_tokens":{completion.length},'
+        f'"weight_versions":[{{"version":{label},"start":0,"end":{completion.length}}}],'
+        '"e2e_latency":1.1393593170000713,"request_received_ts":1798187413.4447672}}'
+    )
+
+
+def _spoil(reply, completion, fault):
+    if fault == "garbage":
+        return reply[: len(reply) // 2]
+    if fault == "short_logprobs":
+        for name in ("logprobs", "triples"):
+            reply = reply.replace(f'logprobs":[{completion.column(name)}]', 'logprobs":[]')
+    elif fault in ("null_logprob", "nan_logprob"):
+        first = completion.column("logprobs").partition(",")[0]
+        reply = reply.replace(first, "null" if fault == "null_logprob" else "NaN")
+    return reply
+
+
+def simulated_engine_process(dialect="vllm", port=None, **options):
+    """A `Server`. It takes `SimulatedEngine`'s options, as far as JSON can carry them."""
+    port = port or free_port()
+    options = json.dumps({"dialect": dialect, "port": port, "keeps_requests": False, **options})
+    return Server([sys.executable, "-m", __spec__.name, options], port, ready_path=None)
+
+
+async def _serve(options):
+    async with SimulatedEngine(**options):
+        await asyncio.Future()
+
+
+if __name__ == "__main__":
+    import uvloop
+
+    uvloop.run(_serve(json.loads(sys.argv[1])))
