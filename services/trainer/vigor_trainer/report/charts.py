@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#777777")
@@ -18,6 +18,8 @@ class Series:
     points: Sequence[Point]
     marked: bool = False
     """Drawn dashed with a dot at each point, as suits a few evaluations."""
+    filled: bool = False
+    """The points are the outline of a band, such as an interval."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,13 @@ def colour(number: int) -> str:
 
 def line_chart(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
     """None if there is nothing to draw."""
-    drawn = [(each, _thinned(each.points)) for each in series]
+    drawn = [(each, each.points if each.filled else _thinned(each.points)) for each in series]
     points = [point for _, kept in drawn for point in kept]
     if not points:
         return None
     x_ticks, to_x = _axis([x for x, _ in points], LEFT, RIGHT)
     y_ticks, to_y = _axis([y for _, y in points], BOTTOM, TOP)
-    placed = [
-        Series(each.colour, [(to_x(x), to_y(y)) for x, y in kept], each.marked)
-        for each, kept in drawn
-    ]
+    placed = [replace(each, points=[(to_x(x), to_y(y)) for x, y in kept]) for each, kept in drawn]
     return Chart(title, x_label, x_ticks, y_ticks, placed)
 
 
