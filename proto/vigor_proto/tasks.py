@@ -11,6 +11,7 @@ from pydantic import Field
 from vigor_proto.base import Name, Strict
 from vigor_proto.limits import MAX_TEST_CASES
 
+AnswerFormat = Literal["any", "stated", "boxed", "hash", "answer_line", "answer_tags"]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -18,7 +19,7 @@ class MathTask(Strict):
     type: Literal["math"] = "math"
     answer: str = Field(coerce_numbers_to_str=True)
     """The gold answer, as LaTeX or plain text."""
-    format: Literal["any", "stated", "boxed", "hash", "answer_line", "answer_tags"] = "any"
+    format: AnswerFormat = "any"
     """How the answer must be given. `stated` takes any marker; `any` also takes the last number."""
     tolerance: float = Field(0, ge=0, lt=1)
     """The relative error allowed in a number, for gold answers that were rounded."""

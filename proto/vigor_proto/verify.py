@@ -13,7 +13,7 @@ class VerifyItem(Strict):
     task: VerifiedTask
     completions: list[str] = Field(max_length=MAX_ROLLOUTS_PER_PROMPT)
     prompt: str | list[dict[str, Any]] | None = None
-    """Passed to custom rewards."""
+    """Passed to custom rewards. For math, it says whether `<think>` is already open."""
 
 
 class VerifyRequest(Strict):

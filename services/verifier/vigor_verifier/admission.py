@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fastapi import Request
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from vigor_proto.tasks import CodeTask
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_service.problems import ProblemError
 from vigor_verifier.verifier import Verifier
@@ -24,6 +25,10 @@ class Admission:
         )
 
     async def verify(self, request: Request, items: Sequence[VerifyItem]) -> list[list[Verdict]]:
+        code_tasks = (item.task for item in items if isinstance(item.task, CodeTask))
+        if missing := self._verifier.code.missing_test_sets(code_tasks):
+            detail = "store these test sets with PUT /v1/test-sets/{sha256}, then ask again"
+            raise ProblemError(409, detail, missing_test_sets=missing)
         # A request of any size fits below the limit; otherwise small ones would starve it.
         if self._pending >= self._max_pending:
             self._dropped.labels("full").inc()

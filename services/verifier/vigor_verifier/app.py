@@ -6,6 +6,8 @@ from prometheus_client import CollectorRegistry
 from vigor_proto.verify import VerifyReply, VerifyRequest
 from vigor_service.app import api_router, create_app
 from vigor_verifier.admission import Admission
+from vigor_verifier.code.routes import code_router
+from vigor_verifier.drop_ins import drop_in_router
 from vigor_verifier.settings import Settings
 from vigor_verifier.verifier import Verifier
 
@@ -29,5 +31,6 @@ def build_app(settings: Settings) -> FastAPI:
         reply = VerifyReply(results=await admission.verify(request, body.items))
         return Response(reply.model_dump_json(), media_type="application/json")
 
-    app.include_router(router)
+    for routes in (router, code_router(verifier.code), drop_in_router(admission)):
+        app.include_router(routes)
     return app

@@ -6,7 +6,7 @@ import signal
 from prometheus_client import Counter
 
 from vigor_proto.tasks import MathTask
-from vigor_proto.verify import Verdict
+from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.settings import Settings
 from vigor_verifier.workers.pool import WorkerLost, WorkerPool
 
@@ -24,7 +24,11 @@ class MathJudge:
             "vigor_verifier.workers.math_worker", limits, settings.workers, restarts
         )
 
-    async def judge(self, task: MathTask, completions: list[str]) -> list[Verdict]:
+    async def judge(self, task: MathTask, item: VerifyItem) -> list[Verdict]:
+        completions = item.completions
+        # Some chat templates open the reasoning themselves.
+        if isinstance(item.prompt, str) and item.prompt[-16:].rstrip().endswith("<think>"):
+            completions = ["<think>" + completion for completion in completions]
         jobs = _split(list(dict.fromkeys(completions)))
         verdicts = await self._run_all(task, jobs)
         return [verdicts[completion] for completion in completions]

@@ -5,6 +5,7 @@ import os
 from pydantic import Field
 
 from vigor_service.settings import Repeated, ServerSettings
+from vigor_verifier.code.settings import CodeSettings
 
 _MOST_DEFAULT_WORKERS = 16
 
@@ -14,7 +15,7 @@ def _default_workers() -> int:
     return min(cores or 1, _MOST_DEFAULT_WORKERS)
 
 
-class Settings(ServerSettings):
+class Settings(CodeSettings, ServerSettings):
     port: int = Field(8701, ge=0, le=65535)
     """The port to bind. With 0 the system picks one, and the log names it."""
     workers: int = Field(default_factory=_default_workers, ge=1, le=1024)

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from vigor_proto.tasks import CodeTask, CustomTask, MathTask
 from vigor_proto.verify import Verdict, VerifyItem
+from vigor_verifier.code.judge import CodeJudge
 from vigor_verifier.custom_judge import CustomJudge
 from vigor_verifier.math_judge import MathJudge
 from vigor_verifier.settings import Settings
@@ -36,14 +37,16 @@ class Verifier:
         )
         self._math = MathJudge(settings, restarts.labels("math"))
         self._custom = CustomJudge(settings, restarts.labels("custom"))
+        self.code = CodeJudge(settings, settings.workers, registry)
         self._pools = [self._math.pool, *([self._custom.pool] if settings.plugin else [])]
-        self._items_at_once = 4 * settings.workers
+        self._items_at_once = 4 * max(settings.workers, settings.code_workers or 0)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             for pool in self._pools:
                 await stack.enter_async_context(pool)
+            await stack.enter_async_context(self.code)
             yield
 
     async def why_unready(self) -> str | None:
@@ -74,9 +77,9 @@ class Verifier:
     async def _judge(self, item: VerifyItem) -> list[Verdict]:
         match item.task:
             case MathTask():
-                return await self._math.judge(item.task, item.completions)
+                return await self._math.judge(item.task, item)
             case CodeTask():
-                return [Verdict(status="error", detail="no sandbox")] * len(item.completions)
+                return await self.code.judge(item.task, item.completions)
             case CustomTask():
                 return await self._custom.judge(item.task, item)
 

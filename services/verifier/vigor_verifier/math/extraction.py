@@ -1,6 +1,7 @@
 """Finds the last answer that a completion states, in time linear in its length."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _ANSWER_LABEL = re.compile(r"(?:nswer|NSWER)[*_} \t]{0,4}[:：]")
 _BEFORE_LABEL = re.compile(r"(?:(?<![A-Za-z])A|(?:^|\n)[\s*#>-]*a|[.!?] a|(?i:final) a)\Z")
 _AFTER_LABEL = re.compile(r"[*_}]{0,3}\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
 
+_MOST_JOINED_BOXES = 256
 _LONGEST_JOINT = 80
 _JOINT_NOISE = re.compile(r"\\(?:text|q?quad)|\\[()\[\], ;]|[${}*]|[\w\\()]+\s*=")
 _LIST_JOINT = re.compile(r"[ \t]*|\s*(?:[,;]|[,;]?\s*and)\s*")
@@ -52,19 +54,21 @@ def without_reasoning(completion: str) -> str:
 
 def stated_answer(text: str, answer_format: str) -> str | None:
     """None if no marker is used, and empty if a box or tag was opened and holds no answer."""
-    finders = [_FINDERS[answer_format]] if answer_format in _FINDERS else _FINDERS.values()
-    found = [stated for find in finders if (stated := find(text))]
+    if answer_format in _FINDERS:
+        only = _FINDERS[answer_format](text)
+        return only.text if only else None
+    found = {name: stated for name, find in _FINDERS.items() if (stated := find(text))}
     if not found:
         return None
-    last = max(found, key=lambda stated: (bool(stated.text), stated.start))
+    last = max(found.values(), key=lambda stated: (bool(stated.text), stated.start))
     # A label inside a box, as in `\boxed{\text{Answer: } 5}`, is part of that box.
-    box = _last_box(text) if last.text.endswith(("}", "$", ".", ")", "]")) else None
-    return box.text if box and box.text and box.start < last.start < box.end else last.text
+    box = found.get("boxed", last)
+    return box.text if box.start < last.start < box.end else last.text
 
 
 def _last_box(text: str) -> Stated | None:
     """Boxes that are offered together, as in "6 or 8", are one answer of several values."""
-    boxes = [box for box in _boxes(text) if box.text]
+    boxes = deque((box for box in _boxes(text) if box.text), maxlen=_MOST_JOINED_BOXES)
     if not boxes:
         return Stated(0, 0, "") if _BOX_START.search(text) else None
     answer = boxes.pop()

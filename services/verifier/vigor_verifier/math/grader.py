@@ -1,26 +1,147 @@
-"""Grades one completion against a gold answer."""
+"""Grades one completion: find its answer, try the exact paths, and only then parse it."""
 
-from vigor_verifier.math.extraction import stated_answer, without_reasoning
+import re
+from decimal import Decimal
+from functools import cached_property, lru_cache
+from itertools import product
+
+from vigor_verifier.math.answers import parse
+from vigor_verifier.math.extraction import LONGEST_ANSWER, stated_answer, without_reasoning
+from vigor_verifier.math.labels import split_label
 from vigor_verifier.math.last_number import last_number
+from vigor_verifier.math.matching import Matcher
+from vigor_verifier.math.spelling import normalized, readings
+from vigor_verifier.math.tokens import Token, tokenize
+from vigor_verifier.math.tree import Node, symbols_in, walk
+from vigor_verifier.math.vocabulary import ARTICLES
 
-Gold = str
+_LONGEST_WORKED_GOLD = 100_000
+_LONGEST_BARE_ANSWER = 200
+_QUOTED_CHARACTERS = 200
+
+_NOT_A_NUMBER = ("list", "set", "tuple", "matrix", "chain", "words", "i", "plus_minus", "infinity")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_PREAMBLE = re.compile(
+    r"(?i)^(\\text ?\{ ?)?(?:(?:so|thus|therefore),? )?"
+    r"(?:(?:the )?(?:final |correct )?answer|it) is:? "
+)
+_EXPLANATION = re.compile(r"(?<!\b[a-z]{2})\. (?=[A-Z][a-z ])|,? \(?(?=(?:because|since|which) )")
+_SECOND_THOUGHTS = re.compile(r"(?i)\b(?:or|no|not|maybe|perhaps|wait|actually|wrong|but)\b")
+_BRACKETED_ALTERNATIVE = re.compile(r" \((or .*)\)$")
+_IN_FORMAT = {
+    "stated": " is stated",
+    "boxed": r" in \boxed{}",
+    "hash": " after ####",
+    "answer_line": " after Answer:",
+    "answer_tags": " in <answer> tags",
+}
 
 
 class UnreadableGold(Exception):
     """The task's answer cannot be compared with anything."""
 
 
-def read_gold(answer: str) -> Gold:
-    if not answer.strip():
-        raise UnreadableGold("the gold answer is empty")
-    return answer.replace(",", "").strip()
+class Answer:
+    """An answer's text, and its other forms as they come to be needed."""
+
+    def __init__(self, text: str, is_gold: bool = False) -> None:
+        self.text = text
+        self.number = Decimal(text) if _PLAIN_NUMBER.fullmatch(text) else None
+        self._is_gold = is_gold
+
+    @cached_property
+    def readings(self) -> list[list[Token]]:
+        text = _without_commentary(normalized(self.text))
+        return [tokenize(reading) for reading in readings(text, self._is_gold)]
+
+    @cached_property
+    def trees(self) -> list[Node]:
+        return [tree for tokens in self.readings if (tree := parse(tokens))]
 
 
-def grade(gold: Gold, completion: str, answer_format: str, tolerance: float) -> tuple[bool, str]:
+@lru_cache(maxsize=4096)
+def read_gold(answer: str) -> Answer:
+    """A gold may be a worked solution, whose own stated answer then counts."""
+    if len(answer) > _LONGEST_WORKED_GOLD:
+        raise UnreadableGold(f"the gold answer is over {_LONGEST_WORKED_GOLD:,} characters long")
+    stated = stated_answer(without_reasoning(answer), "stated")
+    gold = Answer((answer if stated is None else stated).strip(), is_gold=True)
+    if len(gold.text) > LONGEST_ANSWER:
+        raise UnreadableGold(f"the gold states no answer of {LONGEST_ANSWER:,} characters or less")
+    if gold.number is None and not gold.trees:
+        _check_text(gold)
+    return gold
+
+
+def _check_text(gold: Answer) -> None:
+    """A gold that does not parse is still compared as text, unless it is empty or cut off."""
+    tokens = gold.readings[0]
+    if not any(token.kind != "mark" or token.text[1:].isalpha() for token in tokens):
+        raise UnreadableGold("the gold answer is empty, or only punctuation")
+    braces = re.sub(r"\\.", "", gold.text)
+    if braces.count("{") != braces.count("}"):
+        raise UnreadableGold("the gold answer has unbalanced braces")
+
+
+def grade(gold: Answer, completion: str, answer_format: str, tolerance: float) -> tuple[bool, str]:
+    """Whether the completion is right, and the answer that was found in it."""
     text = without_reasoning(completion)
-    answer = stated_answer(text, answer_format)
-    if answer is None and answer_format == "any":
-        answer = last_number(text)
-    if not answer:
-        return False, "no answer"
-    return answer.replace(",", "") == gold, answer[:200]
+    stated = stated_answer(text, answer_format)
+    if stated is None and answer_format == "any":
+        stated = _unstated(gold, text.strip())
+    if not stated:
+        return False, "no complete answer" + _IN_FORMAT.get(answer_format, "")
+    if len(stated) > LONGEST_ANSWER:
+        return False, f"the answer is over {LONGEST_ANSWER:,} characters long"
+    quoted = stated[:_QUOTED_CHARACTERS].encode(errors="replace").decode()
+    return _agree(gold, Answer(stated), tolerance), f"answer: {quoted}"
+
+
+def _unstated(gold: Answer, text: str) -> str | None:
+    """The last number; or, where the gold is no number, a completion that is only an answer."""
+    is_bare = len(text) <= _LONGEST_BARE_ANSWER and "\n" not in text
+    if is_bare and gold.number is None and not any(map(_is_number, gold.trees)):
+        return text
+    return last_number(text)
+
+
+def _is_number(tree: Node) -> bool:
+    value = split_label(tree)[1]
+    return not symbols_in(value) and not any(part.op in _NOT_A_NUMBER for part in walk(value))
+
+
+def _agree(gold: Answer, answer: Answer, tolerance: float) -> bool:
+    if gold.text == answer.text:
+        return True
+    if gold.number is not None and answer.number is not None and not tolerance:
+        return gold.number == answer.number
+    has_words = any(token.kind == "word" for token in gold.readings[0] + answer.readings[0])
+    if _spelled(gold.readings[0], has_words) == _spelled(answer.readings[0], has_words):
+        return True
+    matcher = Matcher(tolerance)
+    try:
+        return any(matcher.same(*pair) for pair in product(gold.trees, answer.trees))
+    except RecursionError:
+        return False
+
+
+def _spelled(tokens: list[Token], as_prose: bool) -> str:
+    """The text without its spacing and needless braces. Prose also loses case and articles."""
+    parts = []
+    for kind, text in tokens:
+        if kind in ("number", "numeral") or text[0] == "\\":
+            parts.append(f" {text} ")
+        elif kind == "word" and len(text) <= 3 and parts and parts[-1][-1] == " ":
+            parts.append(text)  # A unit's symbol: mW is not MW.
+        elif kind != "word" or text.lower() not in ARTICLES:
+            parts.append(text.casefold() if as_prose else text)
+    return re.sub(r"\{( [\d.]+ |\w)\}", r"\1", "".join(parts))
+
+
+def _without_commentary(text: str) -> str:
+    """Drops "The answer is" and a closing explanation, unless that takes the answer back."""
+    text = _PREAMBLE.sub(r"\1", text)
+    explanation = _EXPLANATION.search(text, 2)
+    if explanation and not _SECOND_THOUGHTS.search(text, explanation.end()):
+        text = text[: explanation.start()]
+    return _BRACKETED_ALTERNATIVE.sub(r" \1", text)

@@ -1,0 +1,243 @@
+"""Parses a whole answer: lists, relations, sets, matrices, and the words around a value."""
+
+import re
+
+from vigor_verifier.math.expressions import END, RELATIONS, ExpressionParser, Unparsable
+from vigor_verifier.math.tokens import Token
+from vigor_verifier.math.tree import (
+    EMPTY_SET,
+    INFINITY,
+    REALS,
+    Node,
+    node,
+    number,
+    quotient,
+    symbol,
+    symbols_in,
+)
+from vigor_verifier.math.units import with_unit
+from vigor_verifier.math.vocabulary import (
+    ARTICLES,
+    LEAD_INS,
+    NUMBER_WORDS,
+    PREPOSITIONS,
+    QUALIFIERS,
+)
+
+_SET_OPERATIONS = {"∪": "union", "∩": "intersection", "⧵": "without"}
+_JOINING_WORDS = ("or", "and", "Or", "OR", "And")
+_CLOSERS = {"(": (")", "]"), "[": ("]", ")"), "{": ("}",), "⟨": ("⟩",), r"\{": (r"\}",)}
+_CHOICES = frozenset("ABCDEFGH")
+_PHRASES = {
+    **{word: number(digits) for word, digits in NUMBER_WORDS.items()},
+    **dict.fromkeys(("no solution", "no solutions", "empty set"), EMPTY_SET),
+    **dict.fromkeys(("no real solution", "no real solutions"), EMPTY_SET),
+    **dict.fromkeys(("all real numbers", "all reals"), REALS),
+    **dict.fromkeys(("infinitely many", "infinite"), INFINITY),
+    "dne": Node("words", text="does not exist"),
+}
+# A closing remark that only names a variable's domain, as in "for all integers n" or ", k ∈ Z".
+_VARIABLES = r"[a-zA-Z](?: , [a-zA-Z])*"
+_DOMAIN = r"∈ (?:ℝ|[ZNRQ]|\\mathbb \{ [ZNQ] \})(?: [\^_] (?:\{ [^{}]* \}|\S))?"
+_KIND = r"(?:(?:positive|real|arbitrary|natural) )*(?:integers?|numbers?|reals?|constants?)"
+_REMARK = re.compile(
+    rf" (?:, )?(?:\( )?(?:for (?:all|any|some|each|every) (?:{_KIND} )?{_VARIABLES}(?: {_DOMAIN})?"
+    rf"|(?:where|for) {_VARIABLES} (?:{_DOMAIN}|(?:is|are) (?:an? |any )?{_KIND})"
+    rf"|(?<=[,(] )[kmn] ∈ (?:Z|\\mathbb \{{ Z \}}))(?: \))?(?= ?$| , | and | or | \\\}})"
+)
+
+
+def parse(tokens: list[Token]) -> Node | None:
+    tokens = _without_remarks(tokens)
+    try:
+        return _labelled_choice(tokens) or _AnswerParser(tokens).answer()
+    except (Unparsable, RecursionError):
+        return None
+
+
+def _without_remarks(tokens: list[Token]) -> list[Token]:
+    spaced = " ".join(token.text.replace(" ", "") for token in tokens)
+    kept = list(tokens)
+    for remark in reversed(list(_REMARK.finditer(spaced))):
+        start = spaced.count(" ", 0, remark.start()) + 1
+        end = start + remark[0].count(" ")
+        keeps_bracket = remark[0].endswith(")") and "(" not in remark[0]
+        del kept[start : end - keeps_bracket]
+    return kept
+
+
+def _labelled_choice(tokens: list[Token]) -> Node | None:
+    """`(C) 12`, `C) 12` or `C. 12`: an option of a multiple choice, and what it says."""
+    bracketed = bool(tokens) and tokens[0].text == "("
+    texts = [token.text for token in tokens[bracketed:]]
+    if len(texts) < 2 or texts[0] not in _CHOICES or texts[1] not in (")", ".", ":"):
+        return None
+    letter, said = symbol(texts[0]), tokens[bracketed + 2 :]
+    if not said:
+        return letter
+    if _CHOICES & set(texts[2:]) or texts[2] in ("+", "*", "/", "^", "=", "is", *_JOINING_WORDS):
+        return None
+    return node("choice", letter, parse(said) or letter)
+
+
+class _AnswerParser(ExpressionParser):
+    def answer(self) -> Node:
+        items, joint = self._items()
+        if self.peek() is not END:
+            raise Unparsable
+        return _listed(items, joint)
+
+    def enclosed(self, opener: str) -> Node:
+        if opener in ("matrix", "determinant"):
+            return self._matrix(opener)
+        if opener == r"\{" and (special := self._empty_set() or self._set_builder()):
+            return special
+        degrees_outside = self.saw_degrees
+        items, joint = self._items()
+        brackets = opener + self.expect(*_CLOSERS[opener])
+        self.saw_degrees = degrees_outside
+        if opener == r"\{" or (opener == "{" and len(items) > 1 and joint == ","):
+            return Node("set", items)
+        if len(items) > 1 and joint == ",":
+            return Node("tuple", items, brackets)
+        if brackets in ("(]", "[)"):
+            raise Unparsable
+        return self._group(_listed(items, joint))
+
+    def _group(self, inner: Node) -> Node:
+        """Degrees belong to the whole value, as in `\\frac{180°}{n}`."""
+        if inner.op == "quantity" and [part.text for part in inner.args[1:]] == ["degree^1"]:
+            self.saw_degrees = True
+            return inner.args[0]
+        return inner
+
+    def _items(self) -> tuple[tuple[Node, ...], str]:
+        """Also the strongest joint between them: "or", "and" or a comma."""
+        items, joints = [self._item()], {","}
+        while self.peek().text in (",", ";", *_JOINING_WORDS):
+            self.accept(",", ";")
+            joints.add((self.accept(*_JOINING_WORDS) or ",").lower())
+            items.append(self._item())
+        return tuple(items), max(joints)
+
+    def _item(self) -> Node:
+        words = self._words()
+        if not words:
+            return self._chain()
+        phrase = " ".join(word for word in words if word not in ARTICLES)
+        if self.accept(":", "="):
+            if QUALIFIERS & set(words):
+                raise Unparsable
+            return Node("chain", (Node("words", text=phrase), self._item()), "=")
+        if self.peek() is END or self.peek().text in (",", ";", ")", "}", r"\}", *_JOINING_WORDS):
+            return _PHRASES.get(phrase, Node("words", text=phrase))
+        return self._introduced(words)
+
+    def _words(self) -> list[str]:
+        words = []
+        while self.peek().kind == "word" and self.peek().text not in _JOINING_WORDS:
+            words.append(self.take().text.lower())
+        return words
+
+    def _introduced(self, words: list[str]) -> Node:
+        """The value in "the total is 12" or "she sold 12", and not in "more than 12"."""
+        if words == ["negative"]:
+            return node("negate", self.sum())
+        value = self._chain()
+        is_sentence = len(words) > 1 and words[-1] not in PREPOSITIONS and not symbols_in(value)
+        is_lead_in = words[-1] in LEAD_INS or words[-2:] == ["total", "of"]
+        if QUALIFIERS & set(words) or not (is_lead_in or is_sentence):
+            raise Unparsable
+        return value
+
+    def _chain(self) -> Node:
+        if self.accept("≈"):
+            return self._sets()
+        sides, relations = [self._sets()], ""
+        while relation := self.accept(*RELATIONS):
+            relations += relation
+            sides.append(self._sets())
+        return Node("chain", tuple(sides), relations) if relations else sides[0]
+
+    def _sets(self) -> Node:
+        value = self._quantity()
+        while mark := self.accept(*_SET_OPERATIONS):
+            value = node(_SET_OPERATIONS[mark], value, self._quantity())
+        return value
+
+    def _quantity(self) -> Node:
+        self.saw_degrees = False
+        terms = [self._stacked()]
+        while self.accept(":"):
+            terms.append(self.sum())
+        value = terms[0] if len(terms) == 1 else node("ratio", *terms)
+        unit = ["degree"] * self.saw_degrees + self._unit()
+        return with_unit(value, unit) if unit else value
+
+    def _stacked(self) -> Node:
+        top = self.sum()
+        if self.accept(r"\over"):
+            return quotient(top, self.sum())
+        return node("binomial", top, self.sum()) if self.accept(r"\choose") else top
+
+    def _unit(self) -> list[str]:
+        words: list[str] = []
+        while True:
+            token, following = self.peek(), self.peek(1)
+            if token.kind == "word" and token.text not in _JOINING_WORDS:
+                words.append(self.take().text)
+            elif token.text in ("/", "*") and following.kind in ("word", "letter"):
+                slash, name = self.take().text, self.take().text
+                words += [slash, name] if slash == "/" else [name]
+            elif token.text == "(" and following.kind == "word":
+                self.take()
+                words += self._unit()
+                self.expect(")")
+            elif words and token.text == "^":
+                words.append(self._unit_exponent())
+            elif words and token.text in (".", "-") and following.kind == "word":
+                self.take()
+            else:
+                return words
+
+    def _unit_exponent(self) -> str:
+        self.expect("^")
+        braced = self.accept("{")
+        exponent = (self.accept("-") or "") + self.expect(*"123456")
+        if braced:
+            self.expect("}")
+        return "^" + exponent
+
+    def _empty_set(self) -> Node | None:
+        return EMPTY_SET if self.accept(r"\}") else None
+
+    def _set_builder(self) -> Node | None:
+        """`\\{x | x > 1\\}` stands for its condition."""
+        ahead = [self.peek(i).text for i in range(1, 4)]
+        skipped = 4 if ahead[:2] == ["∈", "ℝ"] else 2
+        if self.peek().kind != "letter" or ahead[skipped - 2] not in ("|", ":"):
+            return None
+        variable = self.peek().text
+        self.at += skipped
+        condition = _listed(*self._items())
+        self.expect(r"\}")
+        if variable not in symbols_in(condition):
+            raise Unparsable
+        return Node("such_that", (condition,), variable)
+
+    def _matrix(self, op: str) -> Node:
+        rows = []
+        while not self.accept(r"\end"):
+            cells = [self._quantity()]
+            while self.accept("&"):
+                cells.append(self._quantity())
+            rows.append(node("row", *cells))
+            if self.peek().text != r"\end":
+                self.expect("\\\\")
+        if not rows:
+            raise Unparsable
+        return node(op, *rows)
+
+
+def _listed(items: tuple[Node, ...], joint: str) -> Node:
+    return items[0] if len(items) == 1 else Node("list", items, joint)

@@ -1,0 +1,79 @@
+"""Tells `x = 3`, which names a value, from `2x = 6`, which is an equation."""
+
+from vigor_verifier.math.identity import identical, within
+from vigor_verifier.math.tree import Node, node, renamed, symbols_in
+from vigor_verifier.math.units import split_unit
+
+_ROUNDING = 0.01
+_IN_ALPHABETICAL_ORDER = ("xyz", "abcd", "uv", "pq", "mn")
+
+
+def split_label(tree: Node) -> tuple[Node | None, Node]:
+    """The name and the value. In `x = 1 + 2 = 3`, the steps must agree."""
+    if tree.op != "chain" or tree.text.strip("=≈"):
+        return None, tree
+    sides, relations = list(tree.args), tree.text
+    if relations == "=" and sides[1].op == "symbol" and not symbols_in(sides[0]):
+        sides.reverse()
+    label = sides[0] if _is_label(sides[0]) else None
+    if label:
+        # A formula on the way, as in `A = \pi r^2 = 4\pi`, cannot be checked.
+        while len(sides) > 2 and symbols_in(sides[1]) and not symbols_in(sides[-1]):
+            del sides[1]
+        sides = sides[1:]
+        relations = relations[len(relations) - len(sides) + 1 :]
+    steps = zip(relations, sides, sides[1:], strict=False)
+    if not all(_follows(*step) for step in steps):
+        return None, tree
+    return label, node("either_form", *sides) if "≈" in relations else sides[-1]
+
+
+def labels_agree(one: Node | None, other: Node | None) -> bool:
+    """`x = 1` is not `y = 1`; but `y`, `f(x)` and "maximum" may all name the same thing."""
+    if one is None or other is None or one.op != other.op:
+        return True
+    if one.op == "tuple":
+        return len(one.args) == len(other.args) and all(map(labels_agree, one.args, other.args))
+    if one.op == "words":
+        return one.text.startswith(other.text) or other.text.startswith(one.text)
+    if one.op == "call" and all(arg.op == "symbol" for arg in one.args + other.args):
+        return one.text == other.text
+    if one.op == "symbol" and ("_" in one.text) != ("_" in other.text):
+        return one.text.partition("_")[0] == other.text.partition("_")[0]
+    return one == other or bool(identical(one, other))
+
+
+def in_terms_of(gold_label: Node | None, label: Node | None, value: Node) -> Node:
+    """`f(m) = 2m` is `f(n) = 2n`."""
+    if not (gold_label and label and gold_label.op == label.op == "call"):
+        return value
+    pairs = zip(label.args, gold_label.args, strict=False)
+    names = {own.text: gold.text for own, gold in pairs if own.op == gold.op == "symbol"}
+    return renamed(value, names | {gold: own for own, gold in names.items() if gold not in names})
+
+
+def in_coordinate_order(items: tuple[Node, ...]) -> tuple[Node, ...]:
+    """`y = 2, x = 1` is the point (1, 2). Other names are taken in the order given."""
+    labels = [split_label(item)[0] for item in items]
+    names = [label.text if label and label.op == "symbol" else "?" for label in labels]
+    letters = {name[0] for name in names}
+    if any(letters <= set(alphabet) for alphabet in _IN_ALPHABETICAL_ORDER):
+        return tuple(item for _, item in sorted(zip(names, items, strict=True)))
+    return items
+
+
+def _is_label(tree: Node) -> bool:
+    if tree.op == "tuple":
+        return all(map(_is_label, tree.args))
+    if tree.op == "abs":
+        return tree.args[0].op == "multiply" and _is_label(tree.args[0])
+    if tree.op == "multiply":  # A segment, such as AB.
+        return all(arg.op == "symbol" and arg.text[0].isupper() for arg in tree.args)
+    return tree.op in ("symbol", "call", "words", "e", "i")
+
+
+def _follows(relation: str, left: Node, right: Node) -> bool:
+    left, right = split_unit(left)[0], split_unit(right)[0]
+    if relation == "≈":
+        return right.op in ("number", "negate", "multiply") and within(left, right, _ROUNDING)
+    return bool(identical(left, right))
