@@ -78,6 +78,8 @@ class CustomTask(Strict):
     name: Name
     """A reward function that the verifier's operator installed."""
     data: Any = Field(default_factory=dict)
+    prompt: str | list[dict[str, Any]] | None = None
+    """Given to the function in place of the item's prompt, which a batch of token ids lacks."""
 
 
 class ExternalTask(Strict):

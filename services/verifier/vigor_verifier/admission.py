@@ -1,6 +1,5 @@
 """Between HTTP and the verifier: refuses work when full, and drops it when its caller leaves."""
 
-import asyncio
 from collections.abc import Sequence
 
 from fastapi import Request
@@ -9,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from vigor_proto.tasks import CodeTask
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_service.problems import ProblemError
+from vigor_verifier.callers import CallerLeft, while_connected
 from vigor_verifier.verifier import Verifier
 
 
@@ -37,22 +37,9 @@ class Admission:
         size = sum(len(item.completions) for item in items)
         self._pending += size
         try:
-            return await self._while_connected(request, items)
+            return await while_connected(request, self._verifier.verify(items))
+        except CallerLeft:
+            self._dropped.labels("caller_left").inc()
+            raise
         finally:
             self._pending -= size
-
-    async def _while_connected(
-        self, request: Request, items: Sequence[VerifyItem]
-    ) -> list[list[Verdict]]:
-        work = asyncio.create_task(self._verifier.verify(items))
-        # The body has been read, so the only message still to come is the disconnect.
-        left = asyncio.ensure_future(request.receive())
-        try:
-            await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                return work.result()
-            self._dropped.labels("caller_left").inc()
-            raise ProblemError(408, "the caller closed the connection")
-        finally:
-            work.cancel()
-            left.cancel()

@@ -26,7 +26,7 @@ class CustomJudge:
             return [Verdict(status="invalid_task", detail=detail)] * count
         job = {
             "name": task.name,
-            "prompt": item.prompt,
+            "prompt": item.prompt if task.prompt is None else task.prompt,
             "completions": item.completions,
             "data": task.data,
         }

@@ -7,7 +7,7 @@ import traceback
 from functools import partial
 from typing import Any
 
-from vigor_verifier.math.grader import Gold, UnreadableGold, grade, read_gold
+from vigor_verifier.math.grader import Answer, UnreadableGold, grade, read_gold
 from vigor_verifier.workers.child import Handler, serve_jobs
 
 
@@ -38,7 +38,7 @@ def _answer(cpu_s: float, job: dict[str, Any]) -> dict[str, Any]:
         _allow_cpu(0)
 
 
-def _grade(gold: Gold, completion: str, job: dict[str, Any], cpu_s: float) -> tuple[bool, str]:
+def _grade(gold: Answer, completion: str, job: dict[str, Any], cpu_s: float) -> tuple[bool, str]:
     _allow_cpu(cpu_s)
     try:
         return grade(gold, completion, job["format"], job["tolerance"])
