@@ -114,7 +114,14 @@ class Feed:
                 pieces.append(part.render(blob))
             elif not part.optional:
                 raise gone(self._batch[0])
-        return b"".join(pieces)
+        return _one_kind_of_line_break(b"".join(pieces))
+
+
+def _one_kind_of_line_break(chunk: bytes) -> bytes:
+    """JSON may hold these as they are, and many line readers would split a completion at them."""
+    for character in () if chunk.isascii() else "\x85\u2028\u2029":
+        chunk = chunk.replace(character.encode(), b"\\u%04x" % ord(character))
+    return chunk
 
 
 def _windows(parts: Iterable[_Part]) -> Iterator[list[_Part]]:

@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 2.0
 _HEALTH_EVERY_S, _HEALTH_TIMEOUT_S = 1.0, 5.0
+_UPLOAD_TRIES = 8
 _FAULT_OF_THE_REQUEST = (400, 413, 422)
 _FAULT_OF_THE_SETUP = (401, 403, 404, 405)
 
@@ -176,11 +177,13 @@ class Verifiers:
 
     async def _call(self, endpoint: _Endpoint, body: bytes) -> bytes:
         url = f"{endpoint.url}/v1/verify"
-        status, reply = await self._send("POST", url, body)
-        if status == 409 and (missing := _problem(reply).missing_test_sets):
+        # Behind a load balancer, the upload and the next try may reach different verifiers.
+        for _ in range(_UPLOAD_TRIES):
+            status, reply = await self._send("POST", url, body)
+            if status != 409 or not (missing := _problem(reply).missing_test_sets):
+                break
             for sha256 in missing:
                 await self._upload(endpoint, sha256)
-            status, reply = await self._send("POST", url, body)
         _require_success(endpoint, status, reply)
         return reply
 
