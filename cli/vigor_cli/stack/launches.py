@@ -1,14 +1,17 @@
 """The command line and environment of each service. The user's own arguments go last, and win."""
 
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vigor_trainer.config.services import AllocatorConfig, EngineConfig, VerifierConfig
 
 HOST = "127.0.0.1"
 # While an engine generates, the trainer still holds its weights and optimizer on the same GPU.
 _SHARED_GPU_FRACTION = 0.4
+_CPU_CACHE_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,19 @@ def engine_launch(config: EngineConfig, model: str, port: int, gpus: list[str]) 
     """With no `gpus`, the server is set up for the CPU."""
     build = {"builtin": _builtin, "vllm": _vllm, "sglang": _sglang}[config.kind]
     launch = build(config, model, port, bool(gpus))
-    env = launch.env | gpu_variables(gpus) | config.env
+    env = launch.env | _tools_beside(config.python) | gpu_variables(gpus) | config.env
     return Launch(launch.command + config.args, port, launch.ready_path, env)
 
 
 def gpu_variables(gpus: list[str]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+
+
+def _tools_beside(python: str | None) -> dict[str, str]:
+    """The servers build kernels with programs of their own environment, such as ninja."""
+    if not python or os.sep not in python:
+        return {}
+    return {"PATH": os.pathsep.join([str(Path(python).absolute().parent), *os.get_exec_path()])}
 
 
 def _builtin(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
@@ -70,11 +80,19 @@ def _vllm(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
         "generation-config": "vllm",
         "enable-sleep-mode": config.colocate and on_gpu,
         "weight-transfer-config": '{"backend":"nccl"}' if broadcast and on_gpu else None,
+        "enforce-eager": not on_gpu,
     }
     # The routes that pause and reload exist only in this mode.
     env = {"VLLM_SERVER_DEV_MODE": "1"}
     if not on_gpu:
-        env |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": HOST}
+        # By itself it would compile for minutes, and take the trainer's cores and memory.
+        env |= {
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_HOST_IP": HOST,
+            "VLLM_CPU_KVCACHE_SPACE": "4",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "TORCH_COMPILE_DISABLE": "1",
+        }
     program = _module(config.python, "vllm.entrypoints.openai.api_server")
     return Launch(program + _flags(flags), port, "/health", env)
 
@@ -99,8 +117,13 @@ def _sglang(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch
             "sampling-backend": "pytorch",
             "grammar-backend": "none",
             "disable-overlap-schedule": True,
+            # By itself it would take the trainer's memory.
+            "max-total-tokens": max(_CPU_CACHE_TOKENS, config.context_length or 0),
         }
     env = {} if on_gpu else {"SGLANG_HOST_IP": HOST}
+    if on_gpu and config.transport == "broadcast":
+        # Both ends must agree. The trainer has NCCL's default, which SGLang turns off if unset.
+        env["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "1")
     program = _module(config.python, "sglang.launch_server")
     return Launch(program + _flags(flags), port, "/ready", env)
 

@@ -14,14 +14,14 @@ Bundle = dict[str, torch.Tensor]
 
 
 def checkpoint_tensors(
-    model: PreTrainedModel, tensors: NamedTensors, dtype: torch.dtype | None
+    model: PreTrainedModel, tensors: NamedTensors, dtype: torch.dtype | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Leaves out tied copies, and undoes what transformers renamed or fused at loading."""
     tied = model.all_tied_weights_keys
     missing = {name for name, _ in model.named_parameters() if not _is_wrapped(name)} - set(tied)
     # A conversion may join several tensors, but only those of one layer.
     for _, layer in groupby(tensors, key=lambda item: _layer_of(item[0])):
-        bundle = {name: _cast(tensor, dtype) for name, tensor in layer if name not in tied}
+        bundle = {name: cast(tensor, dtype) for name, tensor in layer if name not in tied}
         missing -= bundle.keys()
         yield from revert_weight_conversion(model, bundle).items()
     if missing:
@@ -56,5 +56,5 @@ def _layer_of(name: str) -> str:
     return ".".join(parts[: numbered + 1])
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return tensor.detach().to(dtype if dtype and tensor.is_floating_point() else tensor.dtype)

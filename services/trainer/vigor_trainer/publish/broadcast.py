@@ -1,0 +1,135 @@
+"""Sends weights straight to the engines, while the allocator tells them to receive."""
+
+import logging
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import torch
+
+from vigor_client import AllocatorError, Client
+from vigor_proto import Engine, Policy, PolicyUpdate, VigorError
+from vigor_proto.policy import Broadcast, TensorSpec
+from vigor_trainer.publish.groups import Group, can_join
+from vigor_trainer.publish.tensors import Bundle, NamedTensors, bundles
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+# SGLang allocates a whole bucket at once, beside its weights and its cache.
+BUCKET_BYTES = 2**28
+_ATTEMPTS = 3
+# Long enough for the allocator's health check to notice an engine that has died.
+_RETRY_AFTER_S = 3
+_POLL_S = 0.05
+
+
+class Broadcaster:
+    def __init__(self, client: Client, host: str | None) -> None:
+        self._client = client
+        self._host = host
+        on_gpu = torch.cuda.is_available()
+        self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        self._groups: list[Group] = []
+
+    def push(self, update: PolicyUpdate, tensors: NamedTensors, path: Callable[[], str]) -> Policy:
+        """`path` writes the weights to a folder, for the engines that cannot join a group."""
+        buckets = list(bundles(tensors, BUCKET_BYTES))
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return self._attempt(update, buckets, path)
+            except AllocatorError as error:
+                if all(group.is_sound for group in self._groups) and error.status != 409:
+                    raise
+                _log.warning("the broadcast failed, and is sent again: %s", error)
+                self.close()
+                time.sleep(_RETRY_AFTER_S)
+        return self._attempt(update, buckets, path)
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.pop().close()
+
+    def _attempt(
+        self, update: PolicyUpdate, buckets: list[Bundle], path: Callable[[], str]
+    ) -> Policy:
+        answering = [engine for engine in self._client.engines() if engine.workers]
+        members = [engine for engine in answering if can_join(engine, self._device)]
+        self._regroup(members)
+        # With neither a path nor a broadcast, the allocator would take the engines as updated.
+        if not members or members != answering:
+            update = update.model_copy(update={"path": path()})
+        if not members:
+            return self._client.set_policy(update)
+        groups = [group.spec for group in self._groups]
+        broadcast = Broadcast(groups=groups, buckets=list(map(_describe, buckets)))
+        update = update.model_copy(update={"broadcast": broadcast})
+        return self._put(update, [tensor for bucket in buckets for tensor in bucket.values()])
+
+    def _put(self, update: PolicyUpdate, tensors: list[torch.Tensor]) -> Policy:
+        answer = _in_thread(partial(self._client.set_policy, update))
+        # A pinned batch can hold the update back for longer than any collective would wait.
+        while not wait([answer], _POLL_S).done:
+            pending = self._client.policy().pending
+            if pending and (pending.version, pending.phase) == (update.version, "loading"):
+                sends = [_in_thread(partial(_send, group, tensors)) for group in self._groups]
+                wait([answer])
+                wait(sends, timeout=_RETRY_AFTER_S)
+        return answer.result()
+
+    def _regroup(self, members: Sequence[Engine]) -> None:
+        by_kind = defaultdict(list)
+        for engine in members:
+            by_kind[engine.kind].append(engine)
+        old, self._groups = self._groups, []
+        for alike in by_kind.values():
+            kept = next((group for group in old if group.has_exactly(alike)), None)
+            host = self._host or _own_address_towards(alike[0].url)
+            self._groups.append(kept or Group(alike, host, self._device))
+        for group in set(old) - set(self._groups):
+            group.close()
+
+
+def _describe(bucket: Bundle) -> list[TensorSpec]:
+    return [
+        TensorSpec(name=name, dtype=str(t.dtype).removeprefix("torch."), shape=list(t.shape))
+        for name, t in bucket.items()
+    ]
+
+
+def _send(group: Group, tensors: list[torch.Tensor]) -> None:
+    try:
+        group.send(tensors)
+    except Exception as error:  # The allocator sees the same failure, and takes the members out.
+        _log.warning("the broadcast to %s failed: %s", ", ".join(group.spec.engines), str(error))
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """Not in an executor, whose threads would hold up Ctrl-C until a collective timed out."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def _own_address_towards(url: str) -> str:
+    host = urlsplit(url).hostname
+    try:
+        family, *_, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # Only picks a route: nothing is sent.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise VigorError(f"no route to {host} ({error}); set [engine] broadcast_host") from error
