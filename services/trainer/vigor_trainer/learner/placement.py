@@ -53,6 +53,8 @@ def build_scorer(config: LearningConfig, ranks: Ranks, seed: int, frozen: bool =
         _shard([*layers, scorer], ranks, dtype, trainer.offload)
     else:
         _set_dtypes(scorer.to(ranks.device), dtype)
+        # On a CPU, allocating the whole table's gradient for a few rows is a twentieth of a pass.
+        model.get_input_embeddings().sparse = ranks.device.type == "cpu"
     return scorer
 
 

@@ -18,7 +18,7 @@ from transformers import AttentionInterface
 
 ATTENTION = "vigor_prefix_tree"
 # Short branches share a block up to this size: one masked call is cheaper than many small ones.
-_BLOCK_TOKENS = 256
+_BLOCK_TOKENS = {"cuda": 512, "cpu": 64}
 
 Indices = NDArray[np.int64]
 
@@ -49,7 +49,8 @@ class PrefixTree:
         # Token i is token j's ancestor exactly if i <= j < ends[i].
         self._ends = torch.as_tensor(ends, device=device)
         self._depths = torch.as_tensor(depths, device=device)
-        self._blocks = [_block(*span, depths, ends, device) for span in _spans(branches)]
+        spans = _spans(branches, _BLOCK_TOKENS[device.type])
+        self._blocks = [_block(*span, depths, ends, device) for span in spans]
         self._keys = torch.cat([block.keys for block in self._blocks])
         self.inputs = {
             "input_ids": torch.as_tensor(np.concatenate(branches), device=device)[None],
@@ -122,10 +123,10 @@ class PrefixTree:
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _spans(branches: list[Indices]) -> Iterator[tuple[int, int]]:
+def _spans(branches: list[Indices], most: int) -> Iterator[tuple[int, int]]:
     start = stop = 0
     for branch in branches:
-        if stop > start and stop + len(branch) - start > _BLOCK_TOKENS:
+        if stop > start and stop + len(branch) - start > most:
             yield start, stop
             start = stop
         stop += len(branch)
