@@ -157,3 +157,17 @@ def test_public_datasets(name, usable, kind):
     dataset = load(public_file(name))
     assert len(dataset.examples) == usable, dataset.warnings
     assert {example.task.type for example in dataset.examples} == {kind}
+
+
+def test_sources_are_joined_with_distinct_ids_and_no_repeats(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES)
+    (tmp_path / "b.csv").write_text("prompt,answer\nnew,1\nLine\u2028separator,1/2\n")
+    config = DataConfig(train=["a.jsonl", "b.csv"]).relative_to(tmp_path)
+    dataset = load_dataset(config.train, config, Characters())
+    assert [example.id for example in dataset.examples] == ["row-1", "row-2", "set-2-row-1"]
+    assert "b.csv: row 3: left out, repeats" in dataset.warnings[0]
+
+
+def test_a_custom_task_carries_its_prompt(tmp_path):
+    dataset = load(tmp_path / "rows.jsonl", LINES, task={"type": "custom", "name": "mine"})
+    assert dataset.examples[0].task.prompt == ROWS[0]["prompt"]

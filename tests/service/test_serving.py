@@ -151,3 +151,8 @@ def test_a_busy_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"127.0.0.1:{port} is already in use" in refusal(VIGOR_PORT=str(port))
+
+
+@pytest.mark.parametrize(("password", "status"), [("secret", 200), ("wrong", 401)])
+def test_the_key_can_be_a_urls_password(http, password, status):
+    assert http.post("/echo", json=PROMPT, auth=("x", password)).status_code == status

@@ -23,11 +23,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, what, timeout=120):
+def wait_until(condition, what, timeout=120, pause=0.05):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -1,5 +1,7 @@
 """What a request must pass before a route sees it: the API key, and limits on its body."""
 
+import base64
+import contextlib
 import hmac
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -26,12 +28,20 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(token.encode("latin-1"), self._key)
-            if scheme.lower() != "bearer" or not matches:
+            offered = _offered_key(Headers(scope=scope).get("authorization", ""))
+            if not hmac.compare_digest(offered, self._key):
                 detail = "send the server's VIGOR_API_KEY as `Authorization: Bearer KEY`"
                 app = problem_response(401, detail, {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send)
+
+
+def _offered_key(header: str) -> bytes:
+    """A bearer token, or the password of `http://x:KEY@host`, for callers that take only a URL."""
+    scheme, _, token = header.encode("latin-1").partition(b" ")
+    if scheme.lower() == b"basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(token).partition(b":")[2]
+    return token if scheme.lower() == b"bearer" else b""
 
 
 class LimitBody:

@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -15,8 +15,9 @@ HUB_PREFIX = "hf:"
 class DataConfig(Strict):
     """`[data]`: the prompts, and how they are shown to the model."""
 
-    train: str
-    """A JSON Lines, JSON, CSV or Parquet file, a saved dataset, or `hf:NAME[:CONFIG]:SPLIT`."""
+    train: str | Annotated[list[str], Field(min_length=1)]
+    """One source or a list. A source is a JSON Lines, JSON, CSV or Parquet file, the folder of a
+    saved dataset, or `hf:NAME[:CONFIG]:SPLIT`."""
     eval: str | dict[str, str] | None = None
     """Held-out rows: one source, or a table of named ones."""
     columns: dict[Literal["prompt", "question", "answer", "tests", "task"], str] = {}
@@ -62,6 +63,10 @@ class DataConfig(Strict):
         return task
 
     @property
+    def train_sources(self) -> list[str]:
+        return [self.train] if isinstance(self.train, str) else self.train
+
+    @property
     def eval_sets(self) -> dict[str, str]:
         return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
 
@@ -79,4 +84,5 @@ class DataConfig(Strict):
             held_out = locate(self.eval)
         elif self.eval:
             held_out = {name: locate(source) for name, source in self.eval.items()}
-        return self.model_copy(update={"train": locate(self.train), "eval": held_out})
+        train = locate(self.train) if isinstance(self.train, str) else list(map(locate, self.train))
+        return self.model_copy(update={"train": train, "eval": held_out})

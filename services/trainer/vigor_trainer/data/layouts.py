@@ -1,7 +1,8 @@
 """Recognises a row's layout by its columns, and takes out its prompt and task."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +41,22 @@ def prompt_columns(config: DataConfig) -> tuple[str, ...]:
 
 
 def read_problem(cells: Cells, config: DataConfig) -> Problem:
-    if config.columns:
-        cells = _mapped(cells, config)
-    try:
-        task = _task(cells, config)
+    task = read_task(cells, config)
+    with _as_unusable():
+        return Problem(_prompt(_mapped(cells, config), task), task)
+
+
+def read_task(cells: Cells, config: DataConfig) -> MathTask | CodeTask | CustomTask:
+    with _as_unusable():
+        task = _task(_mapped(cells, config), config)
         settings = {key: value for key, value in config.task.items() if _applies(key, task)}
-        return Problem(_prompt(cells, task), _TASK.validate_python(task | settings))
+        return _TASK.validate_python(task | settings)
+
+
+@contextlib.contextmanager
+def _as_unusable() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise UnusableRow(describe_faults(field_faults(error.errors()[:1], "task"))) from None
     except (KeyError, TypeError, AttributeError) as error:
@@ -54,9 +65,8 @@ def read_problem(cells: Cells, config: DataConfig) -> Problem:
 
 def _applies(key: str, task: Cells) -> bool:
     """In a file of math and code, each kind takes its own settings."""
-    return key in (MathTask if task["type"] == "math" else CodeTask).model_fields or (
-        task["type"] == "custom" and key == "name"
-    )
+    kinds = {"math": MathTask, "code": CodeTask, "custom": CustomTask}
+    return key in kinds.get(task["type"], MathTask).model_fields
 
 
 def _mapped(cells: Cells, config: DataConfig) -> Cells:
@@ -123,7 +133,7 @@ def _code_columns(cells: Cells) -> dict[str, Any] | None:
     return None
 
 
-def _prompt(cells: Cells, task: Cells) -> str | Messages:
+def _prompt(cells: Cells, task: MathTask | CodeTask | CustomTask) -> str | Messages:
     name = _first(cells, _PROMPTS + _QUESTIONS)
     if name is None or not str(cells[name]).strip():
         raise UnusableRow(f"no prompt among the columns {_listed(cells)}")
@@ -134,8 +144,8 @@ def _prompt(cells: Cells, task: Cells) -> str | Messages:
         raise UnusableRow(f"a {name} that is neither text nor messages")
     if name == "prompt":
         return cell
-    if task["type"] == "code" and "```python" not in cell:
-        cell += "\n\n" + _interface(task["tests"], cells.get("starter_code") or "")
+    if task.type == "code" and "```python" not in cell:
+        cell += "\n\n" + _interface(task, cells.get("starter_code") or "")
     return [{"role": "user", "content": cell}]
 
 
@@ -151,13 +161,13 @@ def _messages(given: list[Any]) -> Messages:
     return messages
 
 
-def _interface(tests: Cells, starter_code: str) -> str:
+def _interface(task: CodeTask, starter_code: str) -> str:
     """What the tests assume of a solution, which a bare problem statement leaves out."""
     request = "Answer with Python code in a ```python block."
     if starter_code.strip():
         return f"{request} Start from this:\n```python\n{starter_code.strip()}\n```"
-    if tests["style"] == "assert":
-        return f"{request} It must pass tests such as:\n{tests['cases'][0]}"
-    if tests["style"] == "call":
-        return f"{request} Define the function `{tests['function']}`."
+    if task.tests.style == "assert" and task.tests.cases:
+        return f"{request} It must pass tests such as:\n{task.tests.cases[0]}"
+    if task.tests.style == "call":
+        return f"{request} Define the function `{task.tests.function}`."
     return f"{request} Read standard input, and write to standard output."

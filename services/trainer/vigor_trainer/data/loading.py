@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,79 +37,89 @@ class Dataset:
 
 
 def load_dataset(
-    source: str, config: DataConfig, tokenizer: Any, max_prompt_tokens: int | None = None
+    source: str | Sequence[str],
+    config: DataConfig,
+    tokenizer: Any,
+    max_prompt_tokens: int | None = None,
 ) -> Dataset:
+    """Several sources are joined in their order."""
     limit = min(filter(None, (config.max_prompt_tokens, max_prompt_tokens)), default=None)
-    loader = _Loader(source, config, tokenizer, limit)
-    for place, row in enumerate(read_rows(source, prompt_columns(config), config.encoding), 1):
-        try:
-            loader.add(f"row-{place}", row)
-        except UnusableRow as fault:
-            loader.findings[f"left out, {fault}"].append(row.number)
-    return loader.finish()
+    loader = _Loader(config, tokenizer, limit)
+    sources = [source] if isinstance(source, str) else source
+    for number, each in enumerate(sources, 1):
+        loader.read(each, id_prefix=f"set-{number}-" if number > 1 else "")
+    return Dataset(loader.examples, loader.warnings, loader.fingerprint.hexdigest())
 
 
 class _Loader:
-    def __init__(self, source: str, config: DataConfig, tokenizer: Any, limit: int | None) -> None:
-        self.findings: defaultdict[str, list[int]] = defaultdict(list)
-        self._source = source
+    def __init__(self, config: DataConfig, tokenizer: Any, limit: int | None) -> None:
+        self.examples: list[Example] = []
+        self.warnings: list[str] = []
+        self.fingerprint = hashlib.sha256()
         self._config = config
         self._tokenizer = tokenizer
         self._limit = limit
-        self._examples: list[Example] = []
         self._tasks_by_prompt: defaultdict[bytes, set[bytes]] = defaultdict(set)
-        self._fingerprint = hashlib.sha256()
-        self._lacked_chat_template = False
 
-    def add(self, example_id: str, row: Row) -> None:
+    def read(self, source: str, id_prefix: str) -> None:
+        findings: defaultdict[str, list[int]] = defaultdict(list)
+        before = len(self.examples)
+        rows = read_rows(source, prompt_columns(self._config), self._config.encoding)
+        for place, row in enumerate(rows, 1):
+            try:
+                if remark := self._add(f"{id_prefix}row-{place}", self._problem(source, row)):
+                    findings[f"kept, {remark}"].append(row.number)
+            except UnusableRow as fault:
+                findings[f"left out, {fault}"].append(row.number)
+        by_size = sorted(findings.items(), key=lambda finding: -len(finding[1]))
+        described = [f"{_rows(numbers)}: {what}" for what, numbers in by_size]
+        if len(self.examples) == before:
+            raise VigorError("; ".join([f"{source} has no usable row", *described[:1]]))
+        self.warnings += [f"{source}: {finding}" for finding in described]
+
+    def _problem(self, source: str, row: Row) -> Problem:
         if isinstance(row.cells, UnusableRow):
             raise row.cells
         problem = read_problem(row.cells, self._config)
-        task = self._with_decimal_point(problem, row)
-        prompt = dress(problem.prompt, row.cells, self._config)
-        try:
-            prompt_key = _digest(json.dumps(prompt, ensure_ascii=False, default=str))
-            task_key = _digest(task.model_dump_json())
-        except (UnicodeError, PydanticSerializationError):
-            raise UnusableRow("it holds something that is not valid text") from None
-        earlier = self._tasks_by_prompt[prompt_key]
-        if task_key in earlier and not self._config.keep_repeats:
-            raise UnusableRow("repeats an earlier row (see [data] keep_repeats)")
-        token_ids = tokenize(prompt, self._tokenizer, self._config)
-        if self._limit and len(token_ids) > self._limit:
-            raise UnusableRow(f"a prompt of more than {self._limit} tokens")
-        if earlier and task_key not in earlier:
-            self.findings["kept, an earlier row's prompt with another answer"].append(row.number)
-        earlier.add(task_key)
-        self._lacked_chat_template |= not (isinstance(prompt, str) or self._tokenizer.chat_template)
-        self._examples.append(Example(example_id, token_ids, task))
-        # Without defaults, so that a later version's new task setting does not look like new data.
-        self._fingerprint.update(repr((example_id, token_ids)).encode())
-        self._fingerprint.update(task.model_dump_json(exclude_defaults=True).encode())
+        prompt, task = dress(problem.prompt, row.cells, self._config), problem.task
+        if task.type == "custom":
+            # Only token ids travel as the prompt, and a reward function wants to read it.
+            task = task.model_copy(update={"prompt": task.prompt or prompt})
+        elif task.type == "math" and row.semicolons and _DECIMAL_COMMA.fullmatch(task.answer):
+            task = self._with_decimal_point(task, f"{source}, row {row.number}")
+        return Problem(prompt, task)
 
-    def finish(self) -> Dataset:
-        by_size = sorted(self.findings.items(), key=lambda finding: -len(finding[1]))
-        warnings = [f"{self._source}: {_rows(rows)}: {what}" for what, rows in by_size]
-        if not self._examples:
-            cause = f"; {_rows(by_size[0][1])}: {by_size[0][0]}" if by_size else ""
-            raise VigorError(f"{self._source} has no usable row{cause}")
-        if self._lacked_chat_template:
-            warnings.append(f"{self._source}: the model has no chat template; using plain text")
-        return Dataset(self._examples, warnings, self._fingerprint.hexdigest())
-
-    def _with_decimal_point(self, problem: Problem, row: Row) -> MathTask | CodeTask | CustomTask:
-        task = problem.task
-        if not (row.semicolons and task.type == "math" and _DECIMAL_COMMA.fullmatch(task.answer)):
-            return task
+    def _with_decimal_point(self, task: MathTask, where: str) -> MathTask:
         if self._config.decimal_comma is None:
             raise VigorError(
-                f"{self._source}, row {row.number}: the comma in {task.answer!r} may be a decimal "
-                "mark; set [data] decimal_comma to true or false"
+                f"{where}: the comma in {task.answer!r} may be a decimal mark; "
+                "set [data] decimal_comma to true or false"
             )
-        if not self._config.decimal_comma:
-            return task
         answer = re.sub(r"[^-\d,]", "", task.answer).replace(",", ".")
-        return task.model_copy(update={"answer": answer})
+        return task.model_copy(update={"answer": answer}) if self._config.decimal_comma else task
+
+    def _add(self, example_id: str, problem: Problem) -> str | None:
+        """What the user should know of the row, if anything."""
+        try:
+            prompt_key = _digest(json.dumps(problem.prompt, ensure_ascii=False, default=str))
+            # Without defaults, so that a setting added in a later version is not new data.
+            task_key = _digest(problem.task.model_dump_json(exclude_defaults=True))
+        except (UnicodeError, PydanticSerializationError):
+            raise UnusableRow("it holds something that is not valid text") from None
+        tasks = self._tasks_by_prompt[prompt_key]
+        if task_key in tasks and not self._config.keep_repeats:
+            raise UnusableRow("repeats an earlier row (see [data] keep_repeats)")
+        token_ids = tokenize(problem.prompt, self._tokenizer, self._config)
+        if self._limit and len(token_ids) > self._limit:
+            raise UnusableRow(f"a prompt of more than {self._limit} tokens")
+        tasks.add(task_key)
+        self.examples.append(Example(example_id, token_ids, problem.task))
+        self.fingerprint.update(repr((example_id, token_ids, task_key)).encode())
+        if len(tasks) > 1:
+            return "an earlier row's prompt with another answer"
+        if not (isinstance(problem.prompt, str) or self._tokenizer.chat_template):
+            return "as plain text, since the model has no chat template"
+        return None
 
 
 def _digest(text: str) -> bytes:
