@@ -1,6 +1,7 @@
 """Picks the subcommand, imports that one alone, and turns a failure into one message."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -14,6 +15,7 @@ COMMANDS = {
     "simulate": "predict what each set-up would cost, without a model",
     "compare": "train variants of a config over several seeds",
     "verify": "grade a file of completions",
+    "fetch": "download a model ahead of a run",
     "serve": "start one service: allocator, verifier or engine",
 }
 
@@ -23,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imported late, so that `vigor --help` does not wait for pydantic.
     from vigor_proto.errors import VigorError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name or a completion that the terminal cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = import_module(f"vigor_cli.commands.{chosen.command}")
         parser = argparse.ArgumentParser(

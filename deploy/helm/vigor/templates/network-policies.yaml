@@ -1,0 +1,40 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $monitors := .Values.networkPolicy.monitors | default list }}
+{{- /* Who may connect to each component: other components, and then peers from the values. */}}
+{{- $callers := dict
+  "allocator" (list (list "trainer") (concat (.Values.networkPolicy.clients | default list) $monitors))
+  "verifier" (list (list "allocator") $monitors)
+  "engine" (list (list "allocator" "trainer") list)
+  "redis" (list (list "allocator") list)
+  "trainer" (list (list "trainer" "engine") list)
+}}
+{{- range $name, $allowed := $callers }}
+{{- $component := list $ $name }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "vigor.metadata" $component | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "vigor.selector" $component | nindent 6 }}
+  {{- if eq $name "verifier" }}
+  # It runs the model's programs, so it may connect to nothing at all.
+  policyTypes: [Ingress, Egress]
+  {{- else }}
+  policyTypes: [Ingress]
+  {{- end }}
+  ingress:
+    - from:
+        {{- range first $allowed }}
+        - podSelector:
+            matchLabels: {{- include "vigor.selector" (list $ .) | nindent 14 }}
+        {{- end }}
+        {{- with last $allowed }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    {{- if and (eq $name "trainer") $monitors }}
+    - from: {{- toYaml $monitors | nindent 8 }}
+      ports: [{port: http}]
+    {{- end }}
+{{- end }}
+{{- end }}

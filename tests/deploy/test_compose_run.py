@@ -1,0 +1,118 @@
+"""The CPU variant as local processes, with the commands, variables and checks of its files."""
+
+import contextlib
+import graphlib
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.deployment import (
+    MONITORING,
+    compose,
+    logged_steps,
+    resolve_locally,
+    tool,
+    write_tiny_run,
+)
+from tests.support.processes import ROOT, wait_until
+
+ENTRY_POINTS = {"prometheus": [tool("prometheus")], "redis": []}
+
+
+class Project(contextlib.ExitStack):
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def services(self, config):
+        variables = {"VIGOR_DATA": str(self.data), "VIGOR_CONFIG": config, "VIGOR_API_KEY": "key"}
+        return compose("cpu", "monitoring", **variables)["services"]
+
+    def start(self, name, service):
+        for volume in service.get("volumes", []):
+            target = Path(volume["target"])
+            if target.parent == Path("/srv") and not target.exists():
+                target.symlink_to(volume["source"]) if volume["type"] == "bind" else target.mkdir()
+        # Volumes outside /srv are the working directories of Redis and Prometheus.
+        folder = self.data if name in ENTRY_POINTS else "/srv"
+        words = [word.replace("=/prometheus", "=metrics") for word in service["command"]]
+        with (self.data / f"{name}.log").open("w") as log:
+            process = subprocess.Popen(
+                ENTRY_POINTS.get(name, ["vigor"]) + words,
+                env={"PATH": os.environ["PATH"], "OMP_NUM_THREADS": "1"}
+                | service.get("environment", {}),
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+        self.callback(process.wait, 60)
+        self.callback(process.kill)
+        return process
+
+    def up(self, name, service):
+        process = self.start(name, service)
+        if "healthcheck" not in service:
+            assert process.wait(300) == 0, self.log(name)
+            return
+        form, *words = service["healthcheck"]["test"]
+        check = ["sh", "-c", *words] if form == "CMD-SHELL" else words
+
+        def is_healthy():
+            assert process.poll() is None, self.log(name)
+            return subprocess.run(check, capture_output=True, timeout=60).returncode == 0
+
+        wait_until(is_healthy, f"{name} to be healthy", timeout=300, pause=0.5)
+
+    def log(self, name):
+        return (self.data / f"{name}.log").read_text()
+
+
+@pytest.fixture(scope="module")
+def project(tiny_model, tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("data")) as project:
+        write_tiny_run(project.data, tiny_model, "short", steps=2)
+        write_tiny_run(project.data, tiny_model, "long", steps=10_000)
+        services = project.services("data/short.toml")
+        resolve_locally(*services)
+        needs = {name: service.get("depends_on", {}) for name, service in services.items()}
+        for name in graphlib.TopologicalSorter(needs).static_order():
+            if name != "grafana":
+                project.up(name, services[name])
+        yield project
+
+
+def test_the_trainer_completes_its_steps(project):
+    assert logged_steps(Path("/srv/runs/short")) == [0, 1, 2]
+    assert Path("/srv/runs/short/model/config.json").exists()
+    assert httpx.get("http://127.0.0.1:8700/v1/policy").status_code == 401
+
+
+def test_every_dashboard_query_returns_data_on_the_next_run(project):
+    trainer = project.start("trainer", project.services("data/long.toml")["trainer"])
+    dashboard = json.loads((MONITORING / "grafana/dashboards/vigor.json").read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    silent = {target["expr"].replace("$__rate_interval", "1m") for target in targets}
+
+    def all_answer():
+        assert trainer.poll() is None, project.log("trainer")
+        silent.difference_update([query for query in silent if has_data(query)])
+        return not silent
+
+    with httpx.Client(base_url="http://prometheus:9090/api/v1") as prometheus:
+
+        def has_data(query):
+            series = prometheus.get("/query", params={"query": query}).json()["data"]["result"]
+            return any(each["value"][1] != "NaN" for each in series)
+
+        try:
+            wait_until(all_answer, "data", timeout=240, pause=2)
+        finally:
+            print("without data:", silent)
+        names = set(prometheus.get("/label/__name__/values").json()["data"])
+    alerts = (ROOT / "deploy/monitoring/alerts.yml").read_text()
+    assert set(re.findall(r"vigor_\w+", alerts)) <= names
