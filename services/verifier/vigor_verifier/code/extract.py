@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _PYTHON_TAGS = frozenset({"python", "python3", "py", "py3"})
 # Models also open a fence at the end of a sentence, and write on after they close one.
-_OPENING = re.compile(r"([^`~]*+)(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)([^`]*+)")
+_OPENING = re.compile(r"(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)([^`]*+)")
 _CLOSING = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)(?![\w'\"])")
 _FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+\n", re.MULTILINE)
 
@@ -56,12 +56,11 @@ def _fences(text: str) -> Iterator[tuple[_Fence, bool]]:
 
 
 def _opened_by(line: str) -> _Fence | None:
-    if not (match := _OPENING.fullmatch(line)):
-        return None
-    before, mark, tag, after = match.groups()
-    if not before.strip():
-        return _Fence(mark, tag.lower(), len(before), [])
-    return None if after.strip() or "~" in mark else _Fence(mark, tag.lower(), 0, [])
+    indent = len(line) - len(line.lstrip())
+    if match := _OPENING.fullmatch(line, indent):
+        return _Fence(match[1], match[2].lower(), indent, [])
+    match = _OPENING.fullmatch(line, max(0, line.find("```")))
+    return _Fence(match[1], match[2].lower(), 0, []) if match and not match[3].strip() else None
 
 
 def _closes(line: str, fence: _Fence) -> bool:

@@ -12,6 +12,7 @@ from vigor_proto.tasks import InlineTests, Sha256
 from vigor_service.app import api_router
 from vigor_service.guards import parse_json
 from vigor_service.problems import ProblemError
+from vigor_verifier.callers import while_connected
 from vigor_verifier.code.judge import CodeJudge
 from vigor_verifier.code.run_code import RunCodeReply, RunCodeRequest, run_code
 from vigor_verifier.code.suites import Suite, prepare
@@ -39,9 +40,9 @@ def code_router(judge: CodeJudge) -> APIRouter:
             judge.store.put(sha256, suite)
 
     @router.post("/run_code")
-    async def post_run_code(body: RunCodeRequest) -> RunCodeReply:
+    async def post_run_code(body: RunCodeRequest, request: Request) -> RunCodeReply:
         """Runs one Python program, as SandboxFusion does. When busy it queues, then answers 504."""
-        return await run_code(judge.pool, body)
+        return await while_connected(request, run_code(judge.pool, body))
 
     return router
 

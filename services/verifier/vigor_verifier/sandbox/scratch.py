@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import shutil
 import stat
 from collections.abc import Iterator
+from pathlib import Path
 
 from vigor_verifier.sandbox.protocol import MAX_FILE_BYTES, MAX_SCRATCH_ENTRIES
 
@@ -47,14 +47,15 @@ def empty(folder: str) -> None:
 def remove(folder: str) -> None:
     with contextlib.suppress(OSError):
         empty(folder)
-    shutil.rmtree(folder, ignore_errors=True)
+        Path(folder).rmdir()
 
 
 def _entries(folder: str, parent: int | None = None) -> Iterator[tuple[int, str, int]]:
     """The parent, name and inode of all beneath a folder, children first. None is a link."""
     try:
         # A program can make a folder that even its owner may not list.
-        os.chmod(folder, stat.S_IRWXU, dir_fd=parent)
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):
+            os.chmod(folder, stat.S_IRWXU, dir_fd=parent)
         opened = os.open(folder, os.O_DIRECTORY, dir_fd=parent)
     except (FileNotFoundError, NotADirectoryError):
         return

@@ -30,8 +30,8 @@ from vigor_verifier.sandbox.supervisor import Supervisor
 from vigor_verifier.sandbox.syscalls import syscall
 
 _USUAL_IMPORTS = """
-    array bisect cmath collections copy dataclasses datetime decimal enum fractions functools heapq
-    io itertools json math operator queue random re statistics string threading time typing
+    array bisect collections copy datetime decimal enum fractions functools heapq io itertools json
+    math operator random re statistics string threading time typing
 """
 _FILES_A_RUN = 5
 """Standard input, output and error, the report, and the program."""
