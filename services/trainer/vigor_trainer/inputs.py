@@ -20,9 +20,9 @@ def check_inputs(config: Config) -> None:
 
 
 def check_files(config: Config, training: bool = True) -> None:
-    sources = {"data.train": config.data.train} if training else {}
-    sources |= {f"data.eval ({name})": path for name, path in config.data.eval_sets.items()}
-    for key, source in sources.items():
+    sources = [("data.train", path) for path in config.data.train_sources if training]
+    sources += [(f"data.eval ({name})", path) for name, path in config.data.eval_sets.items()]
+    for key, source in sources:
         if not (source.startswith(HUB_PREFIX) or Path(source).exists()):
             raise VigorError(
                 f"{key}: there is no {source}, here or beside the config "
@@ -75,7 +75,7 @@ class Inputs:
     def eval_sets(self) -> dict[str, Dataset]:
         return {name: self._load(source) for name, source in self._config.data.eval_sets.items()}
 
-    def _load(self, source: str) -> Dataset:
+    def _load(self, source: str | list[str]) -> Dataset:
         dataset = load_dataset(source, self._config.data, self.tokenizer, self._max_prompt_tokens)
         self.warnings += dataset.warnings
         return dataset

@@ -101,11 +101,12 @@ def _calls(ranks: Ranks) -> Iterator[tuple[str, tuple[Any, ...]]]:
 
 
 def _create(config: Config, ranks: Ranks) -> Learner:
+    size = config.batch.mini_batch_prompts
     return Learner(
         config,
         ranks,
         seed=config.run.seed,
-        mini_batch_prompts=config.batch.mini_batch_prompts,
+        mini_batch_prompts=None if size == config.batch.prompts else size,
         advantage=config.advantage,
         success_threshold=config.batch.success_threshold,
     )

@@ -19,7 +19,8 @@ _INCIDENTAL = (
     *("trainer.activation_checkpointing", "trainer.max_logprob_gap", "batch.max_error_share"),
 )
 _LENGTH = ("run.steps", "run.epochs", "run.rollouts")
-_SECRET_NAME = re.compile(r"KEY|SECRET|PASSWORD|TOKEN$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(KEY|SECRET|PASSWORD|TOKEN)$", re.IGNORECASE)
+_USER_AND_PASSWORD = re.compile(r"//.*@")
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,13 @@ class Change:
 def stored_form(config: Config) -> dict[str, Any]:
     """Every setting, without the secrets: run folders get shared."""
     sections = config.model_dump(mode="json", exclude_none=True)
-    variables = sections["engine"]["env"]
-    sections["engine"]["env"] = {k: v for k, v in variables.items() if not _SECRET_NAME.search(k)}
-    if redis := sections["allocator"].get("redis"):
-        sections["allocator"]["redis"] = re.sub(r"//.*@", "//", redis)
+    engine = sections["engine"]
+    engine["env"] = {k: v for k, v in engine["env"].items() if not _SECRET_NAME.search(k)}
+    for service in (engine, sections["allocator"], sections["verifier"]):
+        service["url"] = [_USER_AND_PASSWORD.sub("//", url) for url in service["url"]]
+        service["args"] = list(_without_secret_flags(service["args"]))
+        if "redis" in service:
+            service["redis"] = _USER_AND_PASSWORD.sub("//", service["redis"])
     return sections
 
 
@@ -69,6 +73,16 @@ def changes_since(stored: dict[str, Any], config: Config) -> list[Change]:
     old, new = dict(_flat(_with_todays_defaults(stored))), dict(_flat(stored_form(config)))
     keys = dict.fromkeys((*old, *new))
     return [Change(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
+
+
+def _without_secret_flags(arguments: list[str]) -> Iterator[str]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, joined, _ = argument.partition("=")
+        if not (flag.startswith("--") and _SECRET_NAME.search(flag)):
+            yield _USER_AND_PASSWORD.sub("//", argument)
+        elif not joined:
+            next(remaining, None)
 
 
 def _with_todays_defaults(stored: dict[str, Any]) -> dict[str, Any]:

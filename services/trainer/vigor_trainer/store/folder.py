@@ -125,6 +125,11 @@ class RunFolder:
     def save(self, record: RunRecord) -> None:
         files.write_versioned(self._record, record.model_dump())
 
+    def discard_weights(self) -> None:
+        with self.claimed(), files.writing(self.path):
+            files.remove_tree(self.path / "checkpoints")
+            files.remove_tree(self.model)
+
     def _refuse_anothers_files(self) -> None:
         if self._record.exists():
             return
