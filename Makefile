@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --constraint constraints.txt
 
-.PHONY: demo setup test check test-engines test-deploy test-stacks bench generate
+.PHONY: demo setup test check test-engines test-deploy test-install test-stacks bench generate
 
 demo: .venv/.all
 	$(BIN)/vigor train configs/quickstart.toml
@@ -22,8 +22,11 @@ check: .venv/.dev
 test-engines: .venv/.dev
 	tests/real_engines/run.sh
 
-test-deploy: .venv/.dev
+test-deploy: test-install
 	tests/deploy/run.sh
+
+test-install: .venv/.dev
+	$(BIN)/pytest -q --numprocesses 2 tests/packaging
 
 test-stacks: .venv/.dev
 	tests/stacks/run.sh
@@ -33,7 +36,7 @@ bench: .venv/.dev
 
 # Rewrites the files that are generated from the types: OpenAPI and the configuration page.
 generate: .venv/.dev
-	$(BIN)/python -m tests.support.generated
+	$(BIN)/python -m tools.generate
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

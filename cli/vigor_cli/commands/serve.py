@@ -31,11 +31,11 @@ def parse_settings(service: str, flags: list[str]) -> Any:
     except ValidationError as error:
         fault = field_faults(error.errors())[0]
         name = fault.field.partition(".")[0]
-        where = f"{_flag(name)} (or VIGOR_{name.upper()}): " if name else ""
+        where = f"{flag_of(name)} (or VIGOR_{name.upper()}): " if name else ""
         raise VigorError(where + fault.cause) from None
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -55,5 +55,5 @@ def _parser(service: str, model: type[BaseModel]) -> argparse.ArgumentParser:
             action = "append"
         if isinstance(field.default, str | int | float):
             help_text += f" Default: {field.default}."
-        parser.add_argument(_flag(name), action=action, help=help_text)
+        parser.add_argument(flag_of(name), action=action, help=help_text)
     return parser

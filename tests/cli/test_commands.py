@@ -1,0 +1,40 @@
+import pytest
+
+from vigor_cli.commands.serve import parse_settings
+from vigor_cli.main import main
+from vigor_trainer.config import load_config
+
+
+def test_init_writes_a_config_that_loads_and_overwrites_nothing(tmp_path, capsys):
+    assert main(["init", str(tmp_path)]) == 0
+    assert load_config(tmp_path / "train.toml").data.train == str(tmp_path / "train.jsonl")
+    (tmp_path / "train.toml").unlink()
+    (tmp_path / "train.jsonl").write_text("mine")
+    assert main(["init", str(tmp_path)]) == 1
+    assert "train.jsonl already exists" in capsys.readouterr().err
+    assert (tmp_path / "train.jsonl").read_text() == "mine"
+
+
+def test_fetch_moves_the_link_to_the_named_model(tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text("{}")
+        assert main(["fetch", str(tmp_path / name), "--link", str(tmp_path / "policy")]) == 0
+        assert (tmp_path / "policy").resolve() == tmp_path / name
+
+
+def test_flags_outrank_variables_and_both_can_repeat(monkeypatch):
+    monkeypatch.setenv("VIGOR_PORT", "1")
+    monkeypatch.setenv("VIGOR_VERIFIER", "http://a:1, http://b:1")
+    flags = ["--port=2", "--no-lookahead", "--engine=http://c:1", "--engine=http://d:1"]
+    settings = parse_settings("allocator", flags)
+    assert (settings.port, settings.lookahead) == (2, False)
+    assert settings.verifier + settings.engine == [f"http://{host}:1" for host in "abcd"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"), [(["verifier", "--port=x"], "VIGOR_PORT"), (["engine"], "--model")]
+)
+def test_a_wrong_flag_is_named(capsys, arguments, named):
+    assert main(["serve", *arguments]) == 1
+    assert named in capsys.readouterr().err

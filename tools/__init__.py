@@ -1,0 +1,1 @@
+"""Programs for contributors. They are not part of the distribution."""
