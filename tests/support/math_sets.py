@@ -29,11 +29,13 @@ def fixture_cases():
 
 
 def qwen_samples():
-    """One label is corrected: `10000` against `10{,}000` is right."""
+    """Nine labels are corrected. Each is an answer that is its gold in another spelling."""
+    mislabelled = {"10{,}000": boxed("10000"), r"\text{4:30 p.m.}": boxed(r"4:30 \text{ p.m.}")}
     return [
-        Case(row["answer"], text, score or (row["answer"], guess) == ("10{,}000", "10000"))
+        Case(gold, text, score or (gold in mislabelled and mislabelled[gold] in text))
         for row in _rows(public_file("labelled/qwen_math_cot_100x8.jsonl"))
-        for text, guess, score in zip(row["code"], row["pred"], row["score"], strict=True)
+        for gold in [row["answer"]]
+        for text, score in zip(row["code"], row["score"], strict=True)
     ]
 
 

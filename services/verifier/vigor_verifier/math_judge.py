@@ -48,9 +48,8 @@ class MathJudge:
                 # One at a time, so that only the completion at fault pays for it.
                 return await self._run_all(task, [[text] for text in completions])
             return dict.fromkeys(completions, self._unanswered(lost))
-        if "grades" not in reply:
-            [(status, detail)] = reply.items()
-            return dict.fromkeys(completions, Verdict(status=status, detail=detail))
+        if "fault" in reply:
+            return dict.fromkeys(completions, Verdict(status="invalid_task", detail=reply["fault"]))
         return {
             text: _scored(correct, detail)
             for text, (correct, detail) in zip(completions, reply["grades"], strict=True)

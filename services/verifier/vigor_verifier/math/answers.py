@@ -90,8 +90,10 @@ class _AnswerParser(ExpressionParser):
     def enclosed(self, opener: str) -> Node:
         if opener in ("matrix", "determinant"):
             return self._matrix(opener)
-        if opener == r"\{" and (special := self._empty_set() or self._set_builder()):
-            return special
+        if opener == r"\{" and self.accept(r"\}"):
+            return EMPTY_SET
+        if self._starts_set_builder(opener):
+            return self._set_builder(opener)
         degrees_outside = self.saw_degrees
         items, joint = self._items()
         brackets = opener + self.expect(*_CLOSERS[opener])
@@ -208,21 +210,20 @@ class _AnswerParser(ExpressionParser):
             self.expect("}")
         return "^" + exponent
 
-    def _empty_set(self) -> Node | None:
-        return EMPTY_SET if self.accept(r"\}") else None
+    def _starts_set_builder(self, opener: str) -> bool:
+        """Plain braces hold a set only around the whole answer: `\\frac{x|y|}{2}` has none."""
+        after_variable = 3 if (self.peek(1).text, self.peek(2).text) == ("∈", "ℝ") else 1
+        is_set = opener == r"\{" or (opener == "{" and self.at == 1)
+        has_bar = self.peek(after_variable).text in ("|", ":")
+        return is_set and self.peek().kind == "letter" and has_bar
 
-    def _set_builder(self) -> Node | None:
+    def _set_builder(self, opener: str) -> Node:
         """`\\{x | x > 1\\}` stands for its condition."""
-        ahead = [self.peek(i).text for i in range(1, 4)]
-        skipped = 4 if ahead[:2] == ["∈", "ℝ"] else 2
-        if self.peek().kind != "letter" or ahead[skipped - 2] not in ("|", ":"):
-            return None
-        variable = self.peek().text
-        self.at += skipped
+        variable = self.take().text
+        while not self.accept("|", ":"):
+            self.take()
         condition = _listed(*self._items())
-        self.expect(r"\}")
-        if variable not in symbols_in(condition):
-            raise Unparsable
+        self.expect(*_CLOSERS[opener])
         return Node("such_that", (condition,), variable)
 
     def _matrix(self, op: str) -> Node:

@@ -73,7 +73,7 @@ class Evaluation:
     def _value(self, tree: Node) -> Value:
         if tree.op == "number":
             return Fraction(tree.text)
-        if tree.op == "symbol":
+        if tree.op == "symbol" and tree.text in self._point:
             return self._point[tree.text]
         if tree.op in _CONSTANTS:
             return _CONSTANTS[tree.op]()

@@ -13,16 +13,21 @@ _BOX_START = re.compile(
     _BOX + r"(?:\s{0,8}\{| (-?\d{1,40}(?:\.\d{1,40})?)(?=[\s.]?(?:\$|\\[\])])))"
 )
 _BRACE = re.compile(rf"({_BOX}\s{{0,8}}\{{)|\\.|[{{}}]", re.DOTALL)
+_ANSWER_TAG = re.compile(r"<(/?)answer>")
 _HASHES = re.compile(r"####(?<!#####)(?!#)")
 _HEADING = re.compile(r"[\s*]*(?:\d+[.):][\s*]+[A-Za-z]{2}|[A-Za-z]{3})")
 _ANSWER_LABEL = re.compile(r"(?:nswer|NSWER)[*_} \t]{0,4}[:：]")
 _BEFORE_LABEL = re.compile(r"(?:(?<![A-Za-z])A|(?:^|\n)[\s*#>-]*a|[.!?] a|(?i:final) a)\Z")
-_AFTER_LABEL = re.compile(r"[*_}]{0,3}\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
+_AFTER_LABEL = re.compile(r"(?:[*_]{1,3}| ?\})?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
 
-_MOST_JOINED_BOXES = 256
+_MOST_JOINED = 256
 _LONGEST_JOINT = 80
 _JOINT_NOISE = re.compile(r"\\(?:text|q?quad)|\\[()\[\], ;]|[${}*]|[\w\\()]+\s*=")
-_LIST_JOINT = re.compile(r"[ \t]*|\s*(?:[,;]|[,;]?\s*and)\s*")
+_LABEL = re.compile(r"(?<![A-Za-z\\_^])[A-Za-z] ?= ?\Z")
+_OR_A_NUMBER = re.compile(
+    r"[$\\), ]{0,6}or (?:maybe |perhaps )?[$\\(]{0,2}(-?\d{1,40})[$\\)]{0,2}(?:\.?$|\.\s)"
+)
+_LIST_JOINT = re.compile(r"[ \t]*|\s*(?:[,;/]|[,;]?\s*and)\s*")
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
 _NEW_THOUGHT = re.compile(r"[.!?]\s(?!\s*Or\b)|\b(?:rather|wait|actually|no|but)\b", re.IGNORECASE)
 
@@ -33,6 +38,9 @@ class Stated(NamedTuple):
     start: int
     end: int
     text: str
+
+
+_UNFINISHED = Stated(0, 0, "")
 
 
 def without_reasoning(completion: str) -> str:
@@ -67,28 +75,42 @@ def stated_answer(text: str, answer_format: str) -> str | None:
 
 
 def _last_box(text: str) -> Stated | None:
-    """Boxes that are offered together, as in "6 or 8", are one answer of several values."""
-    boxes = deque((box for box in _boxes(text) if box.text), maxlen=_MOST_JOINED_BOXES)
-    if not boxes:
-        return Stated(0, 0, "") if _BOX_START.search(text) else None
-    answer = boxes.pop()
-    while boxes and len(answer.text) <= LONGEST_ANSWER:
-        before = boxes.pop()
-        if before.start > answer.start:
-            continue
-        joint = _joint(text[before.end : answer.start])
-        if joint is None:
-            break
-        if before.text != answer.text:
-            answer = Stated(before.start, answer.end, before.text + joint + answer.text)
-        answer = answer._replace(start=before.start)
+    answer = _last_offered(text, _boxes(text))
+    if answer is None:
+        return _UNFINISHED if _BOX_START.search(text) else None
+    if answer.text.isdigit() and (other := _OR_A_NUMBER.match(text, answer.end)):
+        return answer._replace(text=f"{answer.text} or {other[1]}")
     return answer
 
 
-def _joint(between: str) -> str | None:
-    if len(between) > _LONGEST_JOINT:
+def _last_offered(text: str, candidates: Iterator[Stated]) -> Stated | None:
+    """Answers that are offered together, as in "6 or 8", are one answer of several values."""
+    earlier = deque((found for found in candidates if found.text), maxlen=_MOST_JOINED)
+    if not earlier:
         return None
-    words = _JOINT_NOISE.sub("", between)
+    first = last = earlier.pop()
+    joined = alone = _with_label(text, last)
+    for before in reversed(earlier):
+        if before.start > first.start:  # A box inside the box.
+            continue
+        joint = _joint(text, before.end, first.start)
+        if joint is None or len(joined) > LONGEST_ANSWER:
+            break
+        first = before
+        if (value := _with_label(text, before)) != alone:
+            joined = value + joint + joined
+    return last if joined == alone else Stated(first.start, last.end, joined)
+
+
+def _with_label(text: str, stated: Stated) -> str:
+    label = _LABEL.search(text, max(0, stated.start - 8), stated.start)
+    return label[0] + stated.text if label else stated.text
+
+
+def _joint(text: str, start: int, end: int) -> str | None:
+    if end - start > _LONGEST_JOINT:
+        return None
+    words = _JOINT_NOISE.sub("", text[start:end])
     if _HEDGE.search(words) and not _NEW_THOUGHT.search(words):
         return r" \text{ or } "
     return r" \text{ and } " if _LIST_JOINT.fullmatch(words) else None
@@ -140,11 +162,17 @@ def _last_answer_line(text: str) -> Stated | None:
 
 
 def _last_answer_tag(text: str) -> Stated | None:
-    start = text.rfind("<answer>", 0, max(0, text.rfind("</answer>")))
-    if start < 0:
-        return Stated(0, 0, "") if "<answer>" in text else None
-    end = text.index("</answer>", start)
-    return Stated(start, end, _clipped(text, start + len("<answer>"), end))
+    if "<answer>" not in text:
+        return None
+    return _last_offered(text, _tagged(text)) or _UNFINISHED
+
+
+def _tagged(text: str) -> Iterator[Stated]:
+    opened = None
+    for tag in _ANSWER_TAG.finditer(text):
+        if opened and tag[1]:
+            yield Stated(opened.start(), tag.end(), _clipped(text, opened.end(), tag.start()))
+        opened = None if tag[1] else tag
 
 
 def _clipped(text: str, start: int, end: int, strip: bool = True) -> str:

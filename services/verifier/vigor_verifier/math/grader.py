@@ -20,13 +20,19 @@ _LONGEST_BARE_ANSWER = 200
 _QUOTED_CHARACTERS = 200
 
 _NOT_A_NUMBER = ("list", "set", "tuple", "matrix", "chain", "words", "i", "plus_minus", "infinity")
+_SAYS_NOTHING = {*"{}()[].,;:?!-_^#\\'\"", r"\frac", r"\sqrt", r"\text", r"\end", r"\dots"}
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _PREAMBLE = re.compile(
     r"(?i)^(\\text ?\{ ?)?(?:(?:so|thus|therefore),? )?"
     r"(?:(?:the )?(?:final |correct )?answer|it) is:? "
 )
-_EXPLANATION = re.compile(r"(?<!\b[a-z]{2})\. (?=[A-Z][a-z ])|,? \(?(?=(?:because|since|which) )")
-_SECOND_THOUGHTS = re.compile(r"(?i)\b(?:or|no|not|maybe|perhaps|wait|actually|wrong|but)\b")
+_EXPLANATION = re.compile(
+    r"(?<!\b[a-z]{2})\. (?=[A-Z][a-z ])|,? \(?(?=(?:because|since|which) )"
+    r"|(?<=\d) \((?=\d.* (?:of|the|is|are|for|with|each) .*\)$)"
+)
+_SECOND_THOUGHTS = re.compile(
+    r"(?i)\b(?:or|no|not|maybe|perhaps|possibly|could|might|may|also|wait|actually|wrong|but)\b"
+)
 _BRACKETED_ALTERNATIVE = re.compile(r" \((or .*)\)$")
 _IN_FORMAT = {
     "stated": " is stated",
@@ -65,7 +71,7 @@ def read_gold(answer: str) -> Answer:
     if len(answer) > _LONGEST_WORKED_GOLD:
         raise UnreadableGold(f"the gold answer is over {_LONGEST_WORKED_GOLD:,} characters long")
     stated = stated_answer(without_reasoning(answer), "stated")
-    gold = Answer((answer if stated is None else stated).strip(), is_gold=True)
+    gold = Answer((answer if stated is None else stated).strip(" \n"), is_gold=True)
     if len(gold.text) > LONGEST_ANSWER:
         raise UnreadableGold(f"the gold states no answer of {LONGEST_ANSWER:,} characters or less")
     if gold.number is None and not gold.trees:
@@ -75,8 +81,7 @@ def read_gold(answer: str) -> Answer:
 
 def _check_text(gold: Answer) -> None:
     """A gold that does not parse is still compared as text, unless it is empty or cut off."""
-    tokens = gold.readings[0]
-    if not any(token.kind != "mark" or token.text[1:].isalpha() for token in tokens):
+    if all(token.text in _SAYS_NOTHING for token in gold.readings[0]):
         raise UnreadableGold("the gold answer is empty, or only punctuation")
     braces = re.sub(r"\\.", "", gold.text)
     if braces.count("{") != braces.count("}"):
@@ -119,10 +124,7 @@ def _agree(gold: Answer, answer: Answer, tolerance: float) -> bool:
     if _spelled(gold.readings[0], has_words) == _spelled(answer.readings[0], has_words):
         return True
     matcher = Matcher(tolerance)
-    try:
-        return any(matcher.same(*pair) for pair in product(gold.trees, answer.trees))
-    except RecursionError:
-        return False
+    return any(matcher.same(*pair) for pair in product(gold.trees, answer.trees))
 
 
 def _spelled(tokens: list[Token], as_prose: bool) -> str:

@@ -77,7 +77,7 @@ class Matcher:
 
     def _same_collection(self, gold: Node, answer: Node) -> bool:
         gold, answer = _unnamed(gold, answer), _unnamed(answer, gold)
-        if answer.text != "or" and _is_point(gold, answer):
+        if _is_point(gold, answer) and (answer.text == "," or _names_unknowns(answer)):
             return self._in_order(gold.args, in_coordinate_order(answer.args))
         # Against the gold `1, 2`, the answer `(1, 2)` could be an interval.
         if _is_point(answer, gold) and (len(answer.args) > 2 or _names_unknowns(gold)):

@@ -4,108 +4,10 @@ import re
 import unicodedata
 from collections.abc import Callable
 
+from vigor_verifier.math.synonyms import CHARACTERS, COMMANDS, CURRENCIES, ESCAPES, OPERATORS
 from vigor_verifier.math.vocabulary import GREEK, NUMBER_WORDS
 
 _Rewrite = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
-
-_CHARACTERS = str.maketrans(
-    {
-        **dict.fromkeys("−–—‐‑﹣", "-"),
-        **dict.fromkeys("×·⋅∙∗", "*"),
-        **dict.fromkeys("÷⁄∕", "/"),
-        **dict.fromkeys("\u200b\u2060\u2061\u2062\ufeff`", ""),
-        **dict.fromkeys("~\u00a0", " "),
-        **dict.fromkeys("°º˚", "°"),
-        "′": "'",
-        "’": "'",
-        "″": "''",
-        "、": ",",
-        "。": ".",
-        "∶": ":",
-        "∣": "|",
-        "µ": "μ",
-        "℃": "°C",
-        "℉": "°F",
-        "⩽": "≤",
-        "⩾": "≥",
-        "≦": "≤",
-        "≧": "≥",
-        "Ø": "∅",
-        "∖": "⧵",
-        "π": r"\pi ",
-        "√": r"\sqrt ",
-        "∛": r"\sqrt[3]",
-        "∜": r"\sqrt[4]",
-        "ⅈ": "i",
-        "ℯ": "e",
-        "…": r"\dots ",
-        "⋯": r"\dots ",
-        "ℤ": r"\mathbb{Z}",
-        "ℕ": r"\mathbb{N}",
-    }
-)
-_COMMANDS = {
-    **dict.fromkeys(("dfrac", "tfrac", "cfrac", "nicefrac"), r"\frac"),
-    **dict.fromkeys(("dbinom", "tbinom"), r"\binom"),
-    **dict.fromkeys(("cdot", "times", "ast"), "*"),
-    **dict.fromkeys(("le", "leq", "leqslant", "leqq"), "≤"),
-    **dict.fromkeys(("ge", "geq", "geqslant", "geqq"), "≥"),
-    **dict.fromkeys(("vert", "lvert", "rvert", "mid"), "|"),
-    **dict.fromkeys(("ldots", "cdots"), r"\dots "),
-    **dict.fromkeys(("textrm", "textbf", "textit", "textsf", "texttt", "textnormal"), r"\text"),
-    **dict.fromkeys(("mbox", "hbox", "operatorname"), r"\text"),
-    **dict.fromkeys(("mathbf", "mathit", "mathsf", "boldsymbol", "bm", "underline"), ""),
-    **dict.fromkeys(("boxed", "fbox", "displaystyle", "textstyle", "limits", "rm", "bf"), ""),
-    **dict.fromkeys(("left", "right", "middle", "big", "Big", "bigg", "Bigg"), ""),
-    **{size + side: "" for size in ("big", "Big", "bigg", "Bigg") for side in "lr"},
-    **dict.fromkeys(("quad", "qquad", "enspace", "thinspace"), " "),
-    "ne": "≠",
-    "neq": "≠",
-    "lt": "<",
-    "gt": ">",
-    "approx": "≈",
-    "in": "∈",
-    "div": "/",
-    "pm": "±",
-    "mp": "∓",
-    "infty": "∞",
-    "cup": "∪",
-    "cap": "∩",
-    "setminus": "⧵",
-    "backslash": "⧵",
-    "emptyset": "∅",
-    "varnothing": "∅",
-    "lbrace": r"\{",
-    "rbrace": r"\}",
-    "lbrack": "[",
-    "rbrack": "]",
-    "langle": "⟨",
-    "rangle": "⟩",
-    "lfloor": "⌊",
-    "rfloor": "⌋",
-    "lceil": "⌈",
-    "rceil": "⌉",
-    "degree": "°",
-    "textdegree": "°",
-    "textcirc": r"\circ ",
-    "prime": "'",
-    "colon": ":",
-    "varphi": r"\phi ",
-    "varepsilon": r"\epsilon ",
-    "vartheta": r"\theta ",
-    "euro": "€",
-    "textdollar": r"\$",
-    "pounds": "£",
-    "lor": " or ",
-    "vee": " or ",
-    "land": " and ",
-    "wedge": " and ",
-    "forall": " for all ",
-    "imath": "i",
-}
-_ESCAPES = {"\f": r"\f", "\t": r"\t", "\b": r"\b", "\r": r"\r"}
-_OPERATORS = {"<=": "≤", ">=": "≥", "+/-": "±", "**": "^"}
-_CURRENCIES = {r"\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
 
 
 def _plain(match: re.Match[str]) -> str:
@@ -124,6 +26,10 @@ def _repeating_decimal(match: re.Match[str]) -> str:
     return rf"\frac{{{int(whole + fixed + repeated) - int(whole + fixed)}}}{{{bottom}}}"
 
 
+def _base(match: re.Match[str]) -> str:
+    return f"_{{{NUMBER_WORDS.get(match[1], match[1])}}}"
+
+
 def _rewrites(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[_Rewrite]:
     return [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
@@ -137,57 +43,70 @@ _UNICODE = _rewrites(
     (r"[Α-Ωα-ορ-ω]", _greek),
 )
 _LATEX = _rewrites(
-    # JSON written with single backslashes turns `\frac` into a form feed and `rac`.
-    (r"\f(?=rac)|\t(?=ext|imes|heta)|\x08(?=[a-z])|\r(?=ight)", lambda m: _ESCAPES[m[0]]),
-    (r"(?<!\\)\\\\(?=(?:d?frac|pi|sqrt|text|left|right|infty|bigg)\b)(?!.*\\end)", r"\\"),
+    # JSON with too few backslashes makes a form feed of `\f`, and with too many, `\\frac`.
+    (r"\f(?=rac)|\t(?=ext|imes|heta)|\x08(?=[a-z])|\r(?=ight)", lambda m: ESCAPES[m[0]]),
+    (r"(?<!\\)\\\\(?=[a-z]{2}|[{}])(?!(?s:.*)\\end)", r"\\"),
     (r"<su([pb])>([^<]*)</su\1>", lambda m: ("^" if m[1] == "p" else "_") + f"{{{m[2]}}}"),
+    # Layout, which says nothing.
     (r"\\(?:left|right)\.|\\(?:hspace|phantom|color|textcolor)\{[^{}]*\}", ""),
     (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),
-    (r"\\\\|\\([A-Za-z]+)", lambda m: _COMMANDS.get(m[1], m[0])),
+    (r"\\\\|\\([A-Za-z]+)", lambda m: COMMANDS.get(m[1], m[0])),
+    # Unlike a plain comma, these can only be separators within a number.
     (r"(?<=\d)(?:\{,\}|,\\!|\\,|\u2009|\u202f) ?(?=\d{3}(?!\d))", ""),
     (r"(?<=\d)\{[,.]\}(?=\d)", "."),
+    # Spaces and math delimiters.
     (r"(\\\\)|\\[,;:! \n()\[\]]|(?<!\\)\$", lambda m: m[1] or " "),
     (r"\s+", " "),
-)
-_NUMBER = r"(?:\d(?:[\d.]|,(?=\d))*|\.\d+|\\frac ?\{\d+\}\{\d+\})"
-_UNIT = r" ?\\(?:text|mathrm) ?\{[A-Za-z ]+\}(?:\^\d|\^\{\d\})? ?"
-_NOTATION = _rewrites(
+    # Markdown's emphasis, as opposed to `2**3`.
+    (r"(?<![\w)}])\*\*([^*]+)\*\*", r"\1"),
     (r"(?<![\w)}])\*\*|\*\*(?! ?[-\w({\\])|^ ?\*(?=.*\*\.? ?$)|\*(?=\.? ?$)", ""),
+)
+_AMOUNT = r"-?(?:\d(?:[\d.]|,(?=\d))*|\.\d+|\\frac ?\{\d+\}\{\d+\})"
+_TEXT = r"\\(?:text|mathrm) ?\{ ?"
+_UNIT = rf" ?{_TEXT}[A-Za-z ]+\}}(?:\^\d|\^\{{\d\}})? ?"
+_UNITS = _rewrites(
     (r"(?:\{ ?\})?\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ|°|\\text\{o\})|\\circ(?= ?$)", "°"),
-    (r"\^ ?\{('+)\}|\^('+)", r"\1\2"),
-    (r"(\\text ?\{ ?)?° ?(?:\\(?:text|mathrm) ?\{ ?)?([CF])\b ?\}?", r"\\text{ °\2}"),
+    (rf"(?:{_TEXT})?° ?(?:{_TEXT})?([CF])\b ?\}}?", r"\\text{ °\1}"),
     (r"°C|degrees? (?i:c|celsius)\b", "celsius"),
     (r"°F|degrees? (?i:f|fahrenheit)\b", "fahrenheit"),
     (r"\\?%|per cent\b", r"\\text{ percent}"),
-    (r"\\text ?\{ ?(\\\$|[€£¥₹]) ?\}", r"\1"),
-    (
-        rf"(\\\$|[€£¥₹]) ?(-?{_NUMBER})?",
-        lambda m: (m[2] or "") + rf"\text{{ {_CURRENCIES[m[1]]}}}",
-    ),
-    (r"(?<=\d) ?(?i:([ap])\.m\b\.?)|(?<=[ {])(?i:([ap])\.m\b\.?)", r" \1\2m"),
-    (r"\^\{(?:\\(?:text|mathrm) ?\{)? ?(?:st|nd|rd|th) ?\}?\}|\^\\text\{(?:st|nd|rd|th)\}", ""),
-    (r"(?:(?<=1)st|(?<=2)nd|(?<=3)rd|(?<=\d)th)\b", ""),
-    (r"(?<=\d) ?x ?(?=10\^)", "*"),
-    (r"(?<=\d)\\(?:text|mathrm)\{([eE])\}(?=\{?[-+]?\d)", r"\1"),
-    (r"(?<=[)\]]) ?U ?(?=[(\[])", "∪"),
-    (r"(?:^|(?<=[ ,=]))(?:\\(?:text|mathrm))?\{([0-9A-F]+)\}(?=_)", r"\1"),
+    # A currency moves behind its amount, like any other unit.
+    (rf"{_TEXT}(\\\$|[€£¥₹]) ?\}}", r"\1"),
+    (rf"(\\\$|[€£¥₹]) ?({_AMOUNT})?", lambda m: (m[2] or "") + rf"\text{{ {CURRENCIES[m[1]]}}}"),
+    (r"(?<=[\d {])(?i:([ap])\.m\b\.?)", r" \1m"),
     (rf"\\frac ?\{{({_UNIT})\}}\{{({_UNIT})\}}", r"\1/\2"),
-    (r"(\d*)\.(\d*) ?(?:\\(?:overline|bar|dot) ?\{(\d+)\}|\\overline ?(\d))", _repeating_decimal),
+)
+_ORDINAL = "(?:st|nd|rd|th)"
+_NUMBERS = _rewrites(
+    (rf"\^\{{{_TEXT}{_ORDINAL}\}}\}}|\^(?:{_TEXT}|\{{){_ORDINAL}\}}", ""),
+    (r"(?:(?<=1)st|(?<=2)nd|(?<=3)rd|(?<=\d)th)\b", ""),
+    # `3 x 10^5` and `3\text{e}5`.
+    (r"(?<=\d) ?x ?(?=10\^)", "*"),
+    (rf"(?<=\d){_TEXT}([eE])\}}(?=[-+]?\d)", r"\1"),
+    (
+        r"(?<!\d)(\d*)\.(\d*) ?(?:\\(?:overline|bar|dot) ?\{(\d+)\}|\\overline ?(\d))",
+        _repeating_decimal,
+    ),
+    # `2 3/4` and `1 250 000`.
     (r"(?<![\w.^_/}])(\d+) (\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
     (r"(?<![\w.^_])(?<!frac )\d{1,3}(?: \d{3})+(?!\d)", lambda m: m[0].replace(" ", "")),
-    (
-        r"(?<=\w) ?_?\{? ?\(? ?(?:\\text ?\{)? ?\(?(?:in )?base[ -]?\}? ?(\w+)[ )}]*$",
-        lambda m: f"_{{{NUMBER_WORDS.get(m[1], m[1])}}}",
-    ),
-    (
-        r"(?<=\d)_\{(?:\\text ?\{)? ?([a-z]+) ?\}?\}",
-        lambda m: f"_{{{NUMBER_WORDS.get(m[1], m[1])}}}",
-    ),
-    (r"\\mathbb ?(?:\{ ?R ?\}|R)", "ℝ"),
-    (r"<=|>=|\+/-|\*\*", lambda m: _OPERATORS[m[0]]),
-    (r'^ ?["“]([^"”]*)["”][ .]*$', r"\1"),
-    (r"^[ :]+|(?<!\.\.)[ .,;]+$|(?<!\.)\. ?(?=[\]}])", ""),
+    # `{152}_7`, `152 (base 7)` and `152_{\text{seven}}`.
+    (rf"(?:^|(?<=[ ,=]))(?:{_TEXT}|\{{)([0-9A-F]+)\}}(?=_)", r"\1"),
+    (rf"(?<=\w) ?_?\{{? ?\(? ?(?:{_TEXT})?\(?(?:in )?base[ -]?\}}? ?(\w+)[ )}}]*$", _base),
+    (rf"(?<=\d)_\{{(?:{_TEXT})?([a-z]+) ?\}}?\}}", _base),
 )
+_NOTATION = _rewrites(
+    (r"\^ ?\{('+)\}|\^('+)", r"\1\2"),
+    (r"(?<=[)\]]) ?U ?(?=[(\[])", "∪"),
+    (r"\\mathbb ?(?:\{ ?R ?\}|R)", "ℝ"),
+    (r"<=|>=|\+/-|\*\*", lambda m: OPERATORS[m[0]]),
+    # A system of equations is a list.
+    (r"\\begin\{cases\}([^&]*)\\end\{cases\}", lambda m: re.sub(r"[,;]? ?\\\\", ",", m[1])),
+    # Quotes and punctuation around the answer.
+    (r'^ ?["“]([^"”]*)["”][ .]*$', r"\1"),
+    (r"^[ :=]+(?=.)|(?<!\.\.)[ .,;]+$|(?<!\.)\. ?(?=[\]}])", ""),
+)
+_REWRITES = [*_LATEX, *_UNITS, *_NUMBERS, *_NOTATION]
 
 
 def _rewritten(text: str, rewrites: list[_Rewrite]) -> str:
@@ -199,7 +118,7 @@ def _rewritten(text: str, rewrites: list[_Rewrite]) -> str:
 def normalized(text: str) -> str:
     if not text.isascii():
         text = _rewritten(text, _UNICODE)
-    return _rewritten(_rewritten(text.translate(_CHARACTERS), _LATEX), _NOTATION)
+    return _rewritten(text.translate(CHARACTERS), _REWRITES)
 
 
 _GROUPED = re.compile(r"(?<![\d.^_])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})++(?!,?\d)")

@@ -10,6 +10,10 @@ from typing import Any
 from vigor_verifier.math.grader import Answer, UnreadableGold, grade, read_gold
 from vigor_verifier.workers.child import Handler, serve_jobs
 
+# The same text would raise these again, so an `error` would be retried until its batch failed.
+# Any other exception ends the worker, and is an `error`.
+_FAULTS_OF_TEXT = (MemoryError, RecursionError, ArithmeticError, LookupError, ValueError)
+
 
 def _prepare(options: dict[str, Any]) -> Handler:
     memory = options["memory_mb"] * 2**20
@@ -30,10 +34,9 @@ def _answer(cpu_s: float, job: dict[str, Any]) -> dict[str, Any]:
         gold = read_gold(job["answer"])
         return {"grades": [_grade(gold, text, job, cpu_s) for text in job["completions"]]}
     except UnreadableGold as error:
-        return {"invalid_task": str(error)}
-    except Exception as error:
-        traceback.print_exc()
-        return {"error": f"the math grader raised {type(error).__name__}; see the log"}
+        return {"fault": str(error)}
+    except _FAULTS_OF_TEXT as error:
+        return {"fault": _logged("the gold answer", error)}
     finally:
         _allow_cpu(0)
 
@@ -42,8 +45,13 @@ def _grade(gold: Answer, completion: str, job: dict[str, Any], cpu_s: float) -> 
     _allow_cpu(cpu_s)
     try:
         return grade(gold, completion, job["format"], job["tolerance"])
-    except MemoryError:
-        return False, "the answer passed the memory limit"
+    except _FAULTS_OF_TEXT as error:
+        return False, _logged("the answer", error)
+
+
+def _logged(what: str, error: Exception) -> str:
+    traceback.print_exc(limit=-5)
+    return f"{what} could not be read ({type(error).__name__})"
 
 
 if __name__ == "__main__":
