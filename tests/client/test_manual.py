@@ -1,0 +1,27 @@
+import tomllib
+
+from tests.support.docs import examples
+from tests.support.processes import vigor_server
+from tests.support.simulated_engine import SimulatedEngine
+from vigor_trainer.config import Config
+
+
+def test_the_sdk_page_runs():
+    names = {}
+    with (
+        SimulatedEngine().in_thread() as engine,
+        vigor_server("verifier", "--workers=1") as verifier,
+        vigor_server("allocator", "--engine", engine.url, "--verifier", verifier.url) as allocator,
+    ):
+        for example in examples("docs/sdk.md", "python"):
+            exec(example.replace("http://127.0.0.1:8700", allocator.url), names)
+    assert names["groups"].summary.rollouts == 128
+    (poem,) = names["result"].groups
+    assert [r.reward for r in poem.rollouts] == names["brevity"](poem.rollouts)
+
+
+def test_the_datasets_pages_configs_are_valid():
+    for example in examples("docs/datasets.md", "toml"):
+        assert Config.model_validate(
+            {"model": {"name": "any"}, **tomllib.loads(example)}
+        ).data.train
