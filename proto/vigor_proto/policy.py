@@ -80,7 +80,7 @@ class Engine(Reply):
     version: int | None = None
     running: int = 0
     workers: int | None = None
-    """The ranks that it takes in a broadcast group. Null until the engine has answered."""
+    """The ranks that it takes in a broadcast group. Null while the engine does not answer."""
     group: str | None = None
     """The broadcast group that it has joined."""
 

@@ -259,3 +259,12 @@ async def test_a_prompts_rounds_stay_with_its_prefix_unless_that_unbalances(engi
     assert [sim.counts["prefills"] for sim in sims] == [4, 4, 4]
     await asyncio.gather(*(session.start(prompts[0], seed) for seed in range(90)))
     assert all(len(sim.requests) >= 24 + 20 for sim in sims)
+
+
+async def test_logprobs_that_leave_out_the_temperature_are_refused(engine, replica):
+    sim = await engine()
+    sim.logprobs_mode = "raw_logprobs"
+    allocator = await replica(sim)
+    assert await allocator.generate(sampling={"temperature": 1})
+    with pytest.raises(PoolError, match="--logprobs-mode processed_logprobs"):
+        await allocator.generate(sampling={"temperature": 0.6})

@@ -57,7 +57,8 @@ class SimulatedEngine:
         self.honours_seeds, self.api_key, self.host, self.port = honours_seeds, api_key, host, port
         self.faults = collections.deque()
         self.broken_routes = {}
-        """A status for each path that should fail, or `hang`."""
+        """A status for each path that should fail, or `hang` until it is removed."""
+        self.logprobs_mode = "processed_logprobs"
         self.garbles_loads = False
         self.forgets_asleep = False
         self.requests = collections.deque(maxlen=None if keeps_requests else 0)
@@ -137,8 +138,10 @@ class SimulatedEngine:
         self.counts[path] += 1
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return _error(401, "Unauthorized")
+        while self.broken_routes.get(path) == "hang":
+            await asyncio.sleep(0.02)
         if status := self.broken_routes.get(path):
-            return await asyncio.Future() if status == "hang" else _error(status, "broken route")
+            return _error(status, "broken route")
         if path == ("/generate" if self.dialect == "sglang" else "/v1/completions"):
             return await self._generate(request, body)
         routes = self._sglang_routes() if self.dialect == "sglang" else self._vllm_routes()
@@ -163,6 +166,9 @@ class SimulatedEngine:
     def _vllm_routes(self):
         return {
             "/weight_info": lambda _: {"weight_version": self.label},
+            "/server_info": lambda _: {
+                "vllm_config": {"model_config": {"logprobs_mode": self.logprobs_mode}}
+            },
             "/is_paused": lambda _: {"is_paused": not self._unpaused.is_set()},
             "/pause": lambda _: self._unpaused.clear(),
             "/resume": lambda _: self._unpaused.set(),

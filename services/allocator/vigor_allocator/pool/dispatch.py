@@ -5,7 +5,7 @@ import logging
 import time
 
 from vigor_allocator.pool.backoff import backoff_s
-from vigor_allocator.pool.engines.http import Connections, Endpoint, EngineFault
+from vigor_allocator.pool.engines.http import Connections, EngineFault
 from vigor_allocator.pool.generation import Generation, Queue
 from vigor_allocator.pool.link import Link
 from vigor_allocator.pool.metrics import Metrics
@@ -58,7 +58,7 @@ class Dispatcher:
             if link := self.links.get(id):
                 link.follow(member, lapsed)
             else:
-                self.links[id] = Link(self, Endpoint(member.url, self._connections), member)
+                self.links[id] = Link(self, self._connections.to(member.url), member)
         self.ready = [link for link in self.links.values() if link.member.state == "ready"]
         self.pump_soon()
 
@@ -113,7 +113,8 @@ class Dispatcher:
             job.session.fail(job, PromptError(message))
             return
         link.breaker.fail(fault, job.since, now)
-        if fault.cause == "refused" and all(x.breaker.is_refusing for x in self.ready):
+        serving = (x for x in self.links.values() if x.member.state in ("ready", "updating"))
+        if fault.cause == "refused" and all(x is link or x.breaker.is_refusing for x in serving):
             job.session.fail(job, PoolError(message))
             return
         job.failures += 1

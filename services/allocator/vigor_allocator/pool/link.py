@@ -155,7 +155,10 @@ class Link:
         try:
             label = await self.adapter.label()
         except Exception as error:
-            return await self._why_not_confirmed(tries - 1) if tries > 1 else _as_fault(error)
+            if tries > 1:
+                return await self._why_not_confirmed(tries - 1)
+            # Whatever its status, this says nothing against the prompts.
+            return EngineFault("unreachable", str(_as_fault(error)))
         if label == self._label:
             return None
         return EngineFault("stale", f"it holds weights {label!r}, not {self._label!r}")

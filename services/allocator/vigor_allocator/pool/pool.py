@@ -63,17 +63,14 @@ class Pool:
     def _add_flagged(self, state: State) -> None:
         for url in self._settings.engine:
             state.add(url, "flag")
+        state.dismissed = [url for url in state.dismissed if url not in self._settings.engine]
 
     def why_unready(self) -> str | None:
         return self.view.fault or self.view.state.why_unready()
 
     @property
     def last_failure(self) -> str | None:
-        return self.dispatcher.last_failure
-
-    @property
-    def honours_seeds(self) -> bool:
-        return all(info.kind != "sglang" for info in self.view.state.serving())
+        return "the engines are asleep" if self.view.state.asleep else self.dispatcher.last_failure
 
     async def open(
         self, batch_id: str, settings: BatchSettings, accepted_at: float, version: int | None = None
@@ -99,7 +96,9 @@ class Pool:
 
     def _limits(self) -> ModelLimits:
         state = self.view.state
-        limits = ModelLimits.of(state.serving(), self._settings.vocab_size or state.vocab_size)
+        limits = ModelLimits.of(
+            state.serving(), self._settings.vocab_size or state.policy.vocab_size
+        )
         if limits.vocab_size is None and not self._has_warned:
             self._has_warned = True
             _log.warning(

@@ -9,7 +9,7 @@ from fastapi import APIRouter
 
 from vigor_allocator.pool import requests
 from vigor_allocator.pool.engines.detect import detect
-from vigor_allocator.pool.engines.http import Endpoint, EngineFault
+from vigor_allocator.pool.engines.http import EngineFault
 from vigor_allocator.pool.pool import Pool
 from vigor_allocator.pool.settings import engine_url
 from vigor_allocator.pool.shared.state import Member, Operation, Outcome, State, engine_id
@@ -59,7 +59,7 @@ def pool_router(pool: Pool) -> APIRouter:
     @router.delete("/engines/{id}", status_code=204)
     async def remove_engine(id: str) -> None:
         """Removes an engine. Its running requests go to the others."""
-        if not await _update(pool, lambda state: state.members.pop(id, None)):
+        if not await _update(pool, lambda state: state.remove(id)):
             raise ProblemError(404, f"id: there is no engine {id[:64]!r}")
 
     @router.get("/policy")
@@ -103,7 +103,7 @@ async def _add(pool: Pool, text: str) -> Engine:
     id, info, view = engine_id(url), None, pool.view
     with contextlib.suppress(EngineFault, TimeoutError):
         async with asyncio.timeout(_GREETING_S):
-            info = (await detect(Endpoint(url, pool.connections))).info
+            info = (await detect(pool.connections.to(url))).info
 
     def add(state: State) -> Member:
         if id not in state.members and len(state.members) >= MAX_ENGINES:
@@ -153,7 +153,7 @@ def _engine(pool: Pool, id: str, member: Member) -> Engine:
             info.model,
             info.context_length,
         )
-        engine.workers = info.workers
+        engine.workers = None if member.obstacle == "silence" else info.workers
     link = pool.dispatcher.links.get(id)
     if member.state == "ready" and link and link.breaker.fault:
         engine.reason = f"backing off: {link.breaker.fault}"

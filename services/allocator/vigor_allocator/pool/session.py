@@ -1,6 +1,7 @@
 """One batch's use of the pool."""
 
 import asyncio
+import logging
 import random
 
 from vigor_allocator.pool.backoff import backoff_s
@@ -13,6 +14,7 @@ from vigor_proto.batches import BatchSettings, Prompt
 
 __all__ = ["PreparedPrompt", "Session"]
 
+_log = logging.getLogger(__name__)
 _TOKENIZING_AT_ONCE = 32
 _SEED_MASK = 2**63 - 1
 
@@ -32,6 +34,7 @@ class Session:
         self._settings = settings
         self._version = version
         self._limits = limits
+        self._has_warned = False
         self._tokenizing = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
 
     async def prepare(self, prompt: Prompt, token_ids: list[int] | None = None) -> PreparedPrompt:
@@ -67,8 +70,19 @@ class Session:
         if self._settings.pin_policy and sample.policy_version != self._version:
             self.fail(job, lost_version(self._version, sample.policy_version))
             return
+        if sample.finish_reason == "length" and len(sample.token_ids) < job.prompt.max_tokens:
+            self._warn_of_cap(len(sample.token_ids))
         self.open_generations.discard(job)
         job.set_result(sample)
+
+    def _warn_of_cap(self, tokens: int) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "an engine cut a rollout off at %d tokens, short of max_tokens, by a limit of its "
+                "own; start vLLM with --generation-config vllm",
+                tokens,
+            )
 
     def fail(self, job: Generation, error: PromptError | PoolError) -> None:
         self.open_generations.discard(job)

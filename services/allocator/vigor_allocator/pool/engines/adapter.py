@@ -27,6 +27,8 @@ class EngineInfo(msgspec.Struct, frozen=True):
     context_length: int
     vocab_size: int | None
     workers: int
+    has_raw_logprobs: bool = False
+    """Its logprobs leave out the temperature, as vLLM's do by default."""
 
 
 class Request(msgspec.Struct):

@@ -1,6 +1,7 @@
 """Finds out what is behind a URL, and whether it fits the pool."""
 
 import asyncio
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -36,6 +37,18 @@ class _Loads(msgspec.Struct):
     loads: list[Any] = []
 
 
+class _ModelConfig(msgspec.Struct):
+    logprobs_mode: str
+
+
+class _VllmConfig(msgspec.Struct):
+    model_config: _ModelConfig
+
+
+class _ServerInfo(msgspec.Struct):
+    vllm_config: _VllmConfig
+
+
 def adapter_for(endpoint: Endpoint, info: EngineInfo) -> Adapter:
     return (Sglang if info.kind == "sglang" else Vllm)(endpoint, info)
 
@@ -65,12 +78,25 @@ async def detect(endpoint: Endpoint) -> Adapter:
         context_length=card.max_model_len,
         vocab_size=card.vocab_size or await asyncio.to_thread(configured_vocab_size, root, card.id),
         workers=workers,
+        has_raw_logprobs=kind == "vllm" and await _has_raw_logprobs(endpoint),
     )
     return adapter_for(endpoint, info)
 
 
-def difference(new: EngineInfo, old: EngineInfo) -> str | None:
-    """Why two engines cannot serve one policy."""
+async def _has_raw_logprobs(endpoint: Endpoint) -> bool:
+    try:
+        reply = decode(await endpoint.ask("/server_info?config_format=json"), _ServerInfo)
+    except EngineFault:
+        return False  # Not every version or set-up says.
+    return reply.vllm_config.model_config.logprobs_mode == "raw_logprobs"
+
+
+def first_difference(new: EngineInfo, pool: Iterable[EngineInfo]) -> str | None:
+    """Why an engine cannot serve one policy with these."""
+    return next(filter(None, (_difference(new, old) for old in pool)), None)
+
+
+def _difference(new: EngineInfo, old: EngineInfo) -> str | None:
     if new.vocab_size and old.vocab_size and new.vocab_size != old.vocab_size:
         return f"its vocabulary has {new.vocab_size} tokens, and the pool's has {old.vocab_size}"
     if new.names and old.names and set(new.names).isdisjoint(old.names):

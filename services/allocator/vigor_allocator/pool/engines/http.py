@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, Literal, TypeVar
+from weakref import WeakValueDictionary
 
 import aiohttp
 import msgspec
@@ -16,6 +17,7 @@ Cause = Literal[
     "unreachable", "timeout", "error", "refused", "invalid", "malformed", "aborted", "stale"
 ]
 _CONNECT_TIMEOUT_S = 30
+_LIFE_SIGN_EVERY_S = 2
 _MAX_REPLY_BYTES = 256 * 2**20
 
 
@@ -29,7 +31,8 @@ class EngineFault(Exception):
 
     @property
     def is_silence(self) -> bool:
-        return self.cause in ("unreachable", "timeout")
+        """Nothing answered, or only a proxy or a server that is starting."""
+        return self.cause in ("unreachable", "timeout") or self.status in (502, 503, 504)
 
     @property
     def may_be_restart(self) -> bool:
@@ -72,6 +75,11 @@ class Connections:
 
     def __init__(self, settings: PoolSettings) -> None:
         self.settings = settings
+        self._endpoints: WeakValueDictionary[str, Endpoint] = WeakValueDictionary()
+
+    def to(self, url: str) -> "Endpoint":
+        """One for each engine in use, so that it is learnt only once whether it wants a key."""
+        return self._endpoints.setdefault(url, Endpoint(url, self))
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -123,14 +131,26 @@ class Endpoint:
         try:
             return await self.ask(path)
         except EngineFault as fault:
-            if fault.status in (404, 405):
+            if fault.status in (404, 405, 501):
                 return None
             raise
 
     async def command(self, path: str, body: Any = None) -> bytes:
+        """May take minutes, but only while the server shows that it is alive."""
         data = b"" if body is None else msgspec.json.encode(body)
         timeout = self._settings.engine_load_timeout_s
-        return await self._timed(self._connections.fresh, path, data, timeout)
+        call = asyncio.create_task(self._timed(self._connections.fresh, path, data, timeout))
+        try:
+            while not (await asyncio.wait([call], timeout=_LIFE_SIGN_EVERY_S))[0]:
+                await self.knock()
+            return call.result()
+        finally:
+            if not call.cancel():
+                call.exception()
+
+    async def knock(self) -> None:
+        """Reaches only the web server, which answers while its workers are busy loading."""
+        await self.ask("/v1/models")
 
     async def _timed(
         self, session: aiohttp.ClientSession, path: str, data: bytes | None, timeout: float
@@ -151,7 +171,7 @@ class Endpoint:
                     raise EngineFault("malformed", f"{path} answered with over 256 MB")
                 reply = await response.read()
         except (aiohttp.ClientError, OSError, UnicodeError) as error:
-            raise EngineFault("unreachable", f"no answer: {error or repr(error)}") from None
+            raise EngineFault("unreachable", f"no answer: {str(error) or repr(error)}") from None
         if response.status == 200:
             return reply
         if response.status == 401 and self._spare_headers not in (None, headers):

@@ -49,7 +49,7 @@ class _WeightInfo(msgspec.Struct):
 
 
 class _Paused(msgspec.Struct):
-    is_paused: bool
+    is_paused: bool = False
 
 
 class _Flushed(msgspec.Struct):
@@ -62,6 +62,12 @@ class Vllm(Adapter):
     async def generate(
         self, request: Request, seed: int, label: str | None, version: int
     ) -> Sample:
+        if self.info.has_raw_logprobs and request.temperature not in (0, 1):
+            raise EngineFault(
+                "refused",
+                f"its logprobs would leave out the temperature of {request.temperature}; "
+                "start it with --logprobs-mode processed_logprobs",
+            )
         # vLLM aborts a request whose socket closes, so cancelling needs no call.
         body = full_sampling(request)
         body.update(

@@ -3,44 +3,55 @@
 import asyncio
 import logging
 import socket
+import time
+from functools import partial
 from urllib.parse import urlsplit
 
 from vigor_allocator.pool.reconcile.hands import Lead
-from vigor_allocator.pool.shared.state import Source, State
+from vigor_allocator.pool.shared.state import Report, State
 from vigor_proto.policy import MAX_ENGINES
 
 _log = logging.getLogger(__name__)
 _EVERY_S = 2.0
+_GRACE_S = 30.0
 
 
 async def discover(lead: Lead) -> None:
-    settings = lead.connections.settings
+    names = lead.connections.settings.engine_dns
+    unlisted_since: dict[str, float] = {}
     while True:
-        if settings.engine:
-            await lead.update(lambda state: _keep_only(state, "flag", _flagged(lead)))
-        if settings.engine_dns:
-            await _follow_dns(lead, settings.engine_dns)
+        await lead.update(lambda state: _follow_flags(state, lead.view.reports))
+        if names:
+            try:
+                urls = {url for name in names for url in await _resolve(name)}
+            except (OSError, UnicodeError) as error:
+                _log.warning("cannot resolve --engine-dns, so the pool stays as it is: %r", error)
+            else:
+                await lead.update(partial(_follow_dns, urls=urls, unlisted_since=unlisted_since))
         await asyncio.sleep(_EVERY_S)
 
 
-def _flagged(lead: Lead) -> set[str]:
+def _follow_flags(state: State, reports: list[Report]) -> None:
     """Redis outlives a deployment, and must not keep the engines of its old flags."""
-    return {url for report in lead.view.reports for url in report.flagged}
+    urls = {url for report in reports for url in report.flagged}
+    for id, member in list(state.members.items()):
+        if urls and member.source == "flag" and member.url not in urls:
+            del state.members[id]
+    for url in sorted(urls.difference(state.dismissed)):
+        state.add(url, "flag")
 
 
-async def _follow_dns(lead: Lead, names: list[str]) -> None:
-    try:
-        urls = {url for name in names for url in await _resolve(name)}
-    except (OSError, UnicodeError) as error:
-        _log.warning("cannot resolve --engine-dns, so the pool stays as it is: %r", error)
-        return
-
-    def change(state: State) -> None:
-        _keep_only(state, "dns", urls)
-        for url in sorted(urls)[:MAX_ENGINES]:
-            state.add(url, "dns")
-
-    await lead.update(change)
+def _follow_dns(state: State, urls: set[str], unlisted_since: dict[str, float]) -> None:
+    """An engine that still serves gets a grace, since one failed readiness probe unlists it."""
+    now = time.monotonic()
+    for url in sorted(urls)[:MAX_ENGINES]:
+        state.add(url, "dns")
+    for id, member in list(state.members.items()):
+        if member.source != "dns" or member.url in urls or member.state in ("updating", "asleep"):
+            unlisted_since.pop(id, None)
+        elif member.state != "ready" or now - unlisted_since.setdefault(id, now) > _GRACE_S:
+            del state.members[id]
+            unlisted_since.pop(id, None)
 
 
 async def _resolve(url: str) -> list[str]:
@@ -60,10 +71,3 @@ async def _resolve(url: str) -> list[str]:
     hosts = hosts or [f"[{address[0]}]" for *_, address in found]
     port = f":{parts.port}" if parts.port else ""
     return [f"{parts.scheme}://{host}{port}{parts.path}" for host in hosts]
-
-
-def _keep_only(state: State, source: Source, urls: set[str]) -> None:
-    # A paused engine may fail its readiness probe, and so leave DNS for a while.
-    for id, member in state.in_state("joining", "ready", "out").items():
-        if member.source == source and member.url not in urls:
-            del state.members[id]

@@ -1,5 +1,6 @@
 """Steps that change one engine's weights. Each is recorded before the next depends on it."""
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -7,9 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from vigor_allocator.pool.engines.adapter import Adapter
-from vigor_allocator.pool.engines.detect import detect
-from vigor_allocator.pool.engines.http import Connections, Endpoint, EngineFault
-from vigor_allocator.pool.limits import ModelLimits
+from vigor_allocator.pool.engines.detect import adapter_for, detect
+from vigor_allocator.pool.engines.http import Connections, EngineFault
 from vigor_allocator.pool.shared.state import Check, Member, State, Weights
 from vigor_allocator.pool.shared.view import View
 
@@ -21,6 +21,7 @@ ASLEEP = "asleep:"
 UNVERIFIED = "unverified"
 # Wide enough for the noise between two runs in bfloat16.
 _FINGERPRINT_TOLERANCE = 0.25
+_SECOND_TRY_S = 0.2
 
 
 def labelled_version(label: str | None) -> int | None:
@@ -58,8 +59,33 @@ class Lead:
         await self.view.until(lambda: self.view.is_fresh and self.view.term == self._term)
 
     async def reach(self, id: str, member: Member) -> "Hands":
-        adapter = await detect(Endpoint(member.url, self.connections))
+        endpoint = self.connections.to(member.url)
+        if member.info and member.state == "updating":
+            known = adapter_for(endpoint, member.info)
+            # A label of ours that is still there shows that this is the same process.
+            if labelled_version(label := await known.label()) is not None:
+                return Hands(self, id, known, label)
+        adapter = await detect(endpoint)
         return Hands(self, id, adapter, await adapter.label())
+
+    async def check(self, member: Member) -> None:
+        """Raises unless the engine answers, with the label that it should have."""
+        assert member.info is not None
+        adapter = adapter_for(self.connections.to(member.url), member.info)
+        try:
+            label = await adapter.label()
+        except EngineFault as fault:
+            # Taking it out throws away its running requests, so one blip is not enough.
+            if fault.cause == "timeout":
+                raise
+            await asyncio.sleep(_SECOND_TRY_S)
+            label = await adapter.label()
+        if member.state == "ready" and label != member.label:
+            raise Unfit(
+                f"it restarted or was changed: it holds weights {label!r}, not {member.label!r}"
+            )
+        if member.state == "asleep" and not (label or "").startswith(ASLEEP):
+            raise Unfit("it restarted or was woken while the pool was asleep")
 
     async def expel(self, id: str, fault: EngineFault) -> None:
         before = self.state.members.get(id)
@@ -91,13 +117,13 @@ class Hands:
 
         def change(member: Member) -> None:
             member.info = self.adapter.info
+            if member.obstacle == "silence":
+                member.obstacle = None
             if member.label != (self.label and self.label.removeprefix(ASLEEP)):
                 member.forget_weights()
                 member.group = None
 
         await self._lead.edit(self.id, change)
-        if reason := self._lead.state.misfit(self.id, self.adapter.info):
-            raise Unfit(reason)
 
     async def install(self, weights: Weights, transfer: Callable[[str], Awaitable[None]]) -> None:
         """`transfer` gives the paused engine its weights and the label that it is passed."""
@@ -137,14 +163,13 @@ class Hands:
 
         await self._lead.edit(self.id, change)
 
-    async def disown(self) -> None:
+    async def disown(self, fault: EngineFault) -> None:
         """Marks weights that cannot be trusted, so that only a load or a restart clears them."""
         await self._lead.edit(self.id, Member.forget_weights)
-        if self.label is not None:
+        if self.label is not None and not self.is_asleep and not fault.is_silence:
             await self._lead.in_office()
             with contextlib.suppress(EngineFault):
-                await self.adapter.set_label(UNVERIFIED)
-                self.label = UNVERIFIED
+                await self._relabel(UNVERIFIED)
 
     async def fingerprint(self, token_ids: list[int]) -> Check:
         """A check for the weights that it holds now."""
@@ -170,9 +195,6 @@ class Hands:
         self.label = label
 
     async def _score(self, token_ids: list[int]) -> list[float]:
-        vocab_size = self._lead.connections.settings.vocab_size or self._lead.state.vocab_size
-        if problem := ModelLimits.of([self.adapter.info], vocab_size).why_unusable(token_ids):
-            raise Unfit(f"the canary {problem}")
         logprobs = await self.adapter.score(token_ids)
         if len(logprobs) != len(token_ids) - 1:
             raise Unfit(f"it scored {len(logprobs)} of the canary's {len(token_ids) - 1} tokens")

@@ -5,10 +5,8 @@ import logging
 import time
 
 from vigor_allocator.pool.backoff import backoff_s
-from vigor_allocator.pool.engines.detect import adapter_for
-from vigor_allocator.pool.engines.http import Endpoint, EngineFault
+from vigor_allocator.pool.engines.http import EngineFault
 from vigor_allocator.pool.reconcile.hands import (
-    ASLEEP,
     UNVERIFIED,
     Hands,
     Lead,
@@ -25,6 +23,11 @@ _STABLE_AFTER_S = 60
 _ADOPTION_WAIT_S = 2
 
 
+class Paused(EngineFault):
+    def __init__(self) -> None:
+        super().__init__("timeout", "it is paused, or still starting")
+
+
 def _accepts_as_is(policy: Weights, label: str | None) -> bool:
     """Before any `PUT`, the policy is whatever the engines came with."""
     if policy.origin == "put" or label == UNVERIFIED:
@@ -32,7 +35,7 @@ def _accepts_as_is(policy: Weights, label: str | None) -> bool:
     return (labelled_version(label) or 0) == policy.version
 
 
-def is_open_to_engines(state: State) -> bool:
+def _is_open(state: State) -> bool:
     return not state.asleep and (state.operation is None or state.operation.phase == "waiting")
 
 
@@ -45,18 +48,22 @@ async def restore(lead: Lead, hands: Hands) -> None:
             try:
                 await hands.accept(policy, member.before_sleep or policy.canary)
                 return
-            except Unfit:
-                await hands.disown()
+            except Unfit as fault:
+                await hands.disown(fault)
                 if not policy.path:
                     raise
         elif not policy.path:
-            raise EngineFault("timeout", "it is paused, or still starting")
+            raise Paused
     if not policy.path:
         raise Unfit(
             f"it holds weights {hands.label!r}, and policy version {policy.version} has no path "
             "to load; it stays out until the next PUT /v1/policy"
         )
-    await hands.load(policy, policy.path)
+    try:
+        await hands.load(policy, policy.path)
+    except EngineFault as fault:
+        await hands.disown(fault)
+        raise
 
 
 def admit(state: State, id: str) -> None:
@@ -73,7 +80,8 @@ class Health:
         """For each engine: how often it has failed of late, and when it last did."""
 
     async def run(self) -> None:
-        view, tending = self._lead.view, {}
+        view = self._lead.view
+        tending: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             await view.until(lambda: view.state.members)
             await self._adopt()
@@ -105,21 +113,34 @@ class Health:
             return None
 
     async def _tend(self, id: str) -> None:
-        view = self._lead.view
         while True:
-            member, pause = view.state.members.get(id), _CHECK_EVERY_S
-            try:
-                if member and member.state in ("ready", "updating", "asleep"):
-                    await self._check(member)
-                elif member and is_open_to_engines(view.state):
-                    pause = _KNOCK_EVERY_S
-                    await self._bring_in(id, member)
-            except EngineFault as fault:
-                assert member is not None
-                await self._lead.expel(id, fault)
-                if member.state == "ready" or not fault.is_silence:
-                    pause = self._back_off(id)
+            member, pause = self._lead.state.members.get(id), _CHECK_EVERY_S
+            if member and member.state not in ("joining", "out"):
+                pause = await self._watch(id, member)
+            elif member and _is_open(self._lead.state):
+                pause = await self._knock(id, member)
             await asyncio.sleep(pause)
+
+    async def _watch(self, id: str, member: Member) -> float:
+        """Says how long to wait before the next look, as `_knock` does."""
+        try:
+            await self._lead.check(member)
+        except EngineFault as fault:
+            await self._lead.expel(id, fault)
+            return self._back_off(id)
+        return _CHECK_EVERY_S
+
+    async def _knock(self, id: str, member: Member) -> float:
+        hands = None
+        try:
+            hands = await self._lead.reach(id, member)
+            await self._bring_in(hands)
+        except EngineFault as fault:
+            await self._lead.expel(id, fault)
+            if hands and not isinstance(fault, Paused):
+                return self._back_off(id)
+            return _KNOCK_EVERY_S if fault.cause == "unreachable" else _CHECK_EVERY_S
+        return _CHECK_EVERY_S
 
     def _back_off(self, id: str) -> float:
         now = time.monotonic()
@@ -128,34 +149,17 @@ class Health:
         self._failures[id] = (failures, now)
         return backoff_s(failures, _LONGEST_BACKOFF_S)
 
-    async def _check(self, member: Member) -> None:
-        assert member.info is not None
-        adapter = adapter_for(Endpoint(member.url, self._lead.connections), member.info)
-        try:
-            label = await adapter.label()
-        except EngineFault as fault:
-            # Taking it out throws away its running requests, so one blip is not enough.
-            if fault.cause == "timeout":
-                raise
-            await asyncio.sleep(_KNOCK_EVERY_S)
-            label = await adapter.label()
-        if member.state == "ready" and label != member.label:
-            raise Unfit(
-                f"it restarted or was changed: it holds weights {label!r}, not {member.label!r}"
-            )
-        if member.state == "asleep" and not (label or "").startswith(ASLEEP):
-            raise Unfit("it restarted or was woken while the pool was asleep")
-
-    async def _bring_in(self, id: str, member: Member) -> None:
-        lead = self._lead
-        hands = await lead.reach(id, member)
+    async def _bring_in(self, hands: Hands) -> None:
+        lead, id = self._lead, hands.id
         await hands.introduce()
+        if reason := lead.state.misfit(id, hands.adapter.info):
+            raise Unfit(reason)
         await lead.update(lambda state: _adopt(state, [hands.label]))
         # A reply from before a restart must not be confirmed by the label of the reload after it.
         await lead.view.until(lambda: lead.view.is_drained([id]))
         await restore(lead, hands)
-        await lead.update(lambda state: is_open_to_engines(state) and admit(state, id))
-        _log.info("engine is in", extra={"engine": member.url, "kind": hands.adapter.info.kind})
+        await lead.update(lambda state: admit(state, id) if _is_open(state) else None)
+        _log.info("engine is in", extra={"engine": hands.adapter.endpoint.url})
 
 
 def _is_blank(state: State) -> bool:

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
+from vigor_allocator.concurrency import stop
 from vigor_allocator.pool.engines.http import Connections
 from vigor_allocator.pool.metrics import Metrics
 from vigor_allocator.pool.reconcile.discovery import discover
@@ -25,11 +26,15 @@ _SWEEP_EVERY_S = 1.0
 @contextlib.asynccontextmanager
 async def alongside(*loops: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Runs loops for the length of a block. An error in one ends the block."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(loop) for loop in loops]
-        yield
-        for task in tasks:
-            task.cancel()
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(loop) for loop in loops]
+            try:
+                yield
+            finally:
+                await stop(tasks)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
 class Reconciler:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 
-from vigor_allocator.pool.engines.detect import difference
+from msgspec.structs import replace
+
+from vigor_allocator.pool.engines.detect import first_difference
 from vigor_allocator.pool.engines.http import EngineFault
 from vigor_allocator.pool.engines.vocabulary import configured_vocab_size
 from vigor_allocator.pool.limits import ModelLimits
@@ -13,7 +15,8 @@ from vigor_allocator.pool.reconcile.push import Push
 from vigor_allocator.pool.shared.state import Member, Operation, Outcome, State, Weights
 from vigor_proto.policy import Broadcast
 
-_FINGERPRINT_TOKENS = list(range(10, 26))
+_BRIEF_KNOCK_S = 2
+_FINGERPRINT_TOKENS = list(range(10, 14))
 
 
 class Loading:
@@ -26,9 +29,11 @@ class Loading:
         self._faults: dict[str, EngineFault] = {}
 
     async def run(self) -> Outcome:
-        state, kind = self._lead.state, self._operation.kind
-        members = state.in_state("joining", "updating", "asleep", "out")
-        await asyncio.gather(*(self._reach(id, member) for id, member in members.items()))
+        kind = self._operation.kind
+        if kind == "repeat":
+            await self._find_restarted()
+        await self._reach_all()
+        state = self._lead.state
         if kind == "sleep":
             return await self._sleep()
         if kind == "update":
@@ -41,21 +46,55 @@ class Loading:
         await self._restore([x for x in self._engines if x.id not in self._faults])
         return await self._finish(None)
 
-    async def _reach(self, id: str, member: Member) -> None:
+    async def _find_restarted(self) -> None:
+        """Its caller may know of a restart before the health checks do."""
+        lead = self._lead
+
+        async def check(id: str, member: Member) -> None:
+            try:
+                await lead.check(member)
+            except EngineFault as fault:
+                await lead.expel(id, fault)
+                await lead.view.until(lambda: lead.view.is_drained([id]))
+
+        await asyncio.gather(*(check(*item) for item in lead.state.in_state("ready").items()))
+
+    async def _reach_all(self) -> None:
+        lead = self._lead
+        members = lead.state.in_state("joining", "updating", "asleep", "out")
+        reached = filter(None, await asyncio.gather(*(self._reach(*x) for x in members.items())))
+        # Those that hold the policy say what the pool's model is.
+        for hands in sorted(reached, key=lambda hands: not hands.holds(lead.state.policy)):
+            info, others = hands.adapter.info, (other.adapter.info for other in self._engines)
+            if reason := lead.state.misfit(hands.id, info) or first_difference(info, others):
+                self._faults[hands.id] = Unfit(reason)
+            else:
+                self._engines.append(hands)
+
+    async def _reach(self, id: str, member: Member) -> Hands | None:
         try:
+            if member.obstacle == "silence" and self._lead.state.serving():
+                await self._knock_briefly(member)
             hands = await self._lead.reach(id, member)
-            await hands.introduce()
-            # Two that are both new to the pool have not been compared yet.
-            for other in self._engines:
-                if reason := difference(hands.adapter.info, other.adapter.info):
-                    raise Unfit(reason)
-            self._engines.append(hands)
         except EngineFault as fault:
             self._faults[id] = fault
+            return None
+        await hands.introduce()
+        return hands
+
+    async def _knock_briefly(self, member: Member) -> None:
+        """A lost machine must not add a whole health timeout to every update."""
+        try:
+            async with asyncio.timeout(_BRIEF_KNOCK_S):
+                await self._lead.connections.to(member.url).knock()
+        except TimeoutError:
+            raise EngineFault("timeout", member.reason or "no answer") from None
 
     async def _update(self, weights: Weights) -> Outcome:
+        size = await asyncio.to_thread(configured_vocab_size, weights.path)
+        weights = replace(weights, vocab_size=size)
         push = Push(self._lead, weights, self._engines)
-        outcome = await self._objection(weights) or await self._push(push, weights)
+        outcome = self._objection(weights) or await self._push(push, weights)
         if outcome is None:
             return await self._finish(None, weights)
         # An engine that was rolled back or left alone goes on with the old policy.
@@ -63,14 +102,12 @@ class Loading:
         await self._restore([hands for hands in self._engines if hands.holds(old)])
         return await self._finish(outcome)
 
-    async def _objection(self, weights: Weights) -> Outcome | None:
+    def _objection(self, weights: Weights) -> Outcome | None:
         """What is wrong with the update, before any engine is touched."""
         if not self._engines:
             refused = any(not fault.is_silence for fault in self._faults.values())
             return Outcome(409 if refused else 503, f"no engine can be updated{self._causes()}")
-        if size := await asyncio.to_thread(configured_vocab_size, weights.path):
-            await self._lead.update(lambda s: setattr(s, "vocab_size", s.vocab_size or size))
-        vocab_size = self._lead.connections.settings.vocab_size or self._lead.state.vocab_size
+        vocab_size = self._lead.connections.settings.vocab_size or weights.vocab_size
         limits = ModelLimits.of([hands.adapter.info for hands in self._engines], vocab_size)
         if weights.canary and (problem := limits.why_unusable(weights.canary.token_ids)):
             return Outcome(422, f"canary.token_ids: the canary {problem}")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from vigor_allocator.pool.engines.adapter import blames_path
 from vigor_allocator.pool.engines.http import EngineFault
-from vigor_allocator.pool.reconcile.hands import Hands, Lead, Unfit
+from vigor_allocator.pool.reconcile.hands import Hands, Lead
 from vigor_allocator.pool.shared.state import Check, Weights
 from vigor_proto.policy import Broadcast, BroadcastGroup
 
@@ -62,12 +62,11 @@ class Push:
             await hands.load(self._weights, path)
         except EngineFault as fault:
             self.faults[hands.id] = fault
-            if had_policy and not fault.is_silence and not hands.holds(old):
-                return await self._roll_back(hands, fault, check) or not (
-                    blames_path(fault) or isinstance(fault, Unfit)
-                )
-            if not hands.holds(old) and not fault.is_silence:
-                await hands.disown()
+            if hands.holds(old):
+                return True
+            if had_policy and not fault.is_silence:
+                return await self._roll_back(hands, fault, check)
+            await hands.disown(fault)
         return True
 
     async def _roll_back(self, hands: Hands, fault: EngineFault, check: Check | None) -> bool:
@@ -81,8 +80,9 @@ class Push:
             if source:
                 await hands.load(replace(old, canary=check), source)
                 return True
-        await hands.disown()
-        return False
+        await hands.disown(fault)
+        # It is lost. Another is risked only if this one cannot load good weights either.
+        return source is not None and not blames_path(fault)
 
     async def receive(self, broadcast: Broadcast) -> None:
         """A collective: every member must be called at once, and none can be tried first."""
@@ -116,5 +116,4 @@ class Push:
             await step
         except EngineFault as fault:
             self.faults[hands.id] = fault
-            if not fault.is_silence:
-                await hands.disown()
+            await hands.disown(fault)

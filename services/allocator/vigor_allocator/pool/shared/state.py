@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from vigor_allocator.pool.engines.adapter import EngineInfo
-from vigor_allocator.pool.engines.detect import difference
+from vigor_allocator.pool.engines.detect import first_difference
 from vigor_allocator.pool.engines.http import EngineFault
 
 FORMAT = 1
@@ -43,6 +43,8 @@ class Weights(msgspec.Struct):
     path: str | None = None
     run: str | None = None
     canary: Check | None = None
+    vocab_size: int | None = None
+    """From the config in `path`, if the allocator can see it."""
     request: str = ""
     """The hash of the `PUT`, by which a repeat is known."""
 
@@ -56,8 +58,8 @@ class Member(msgspec.Struct):
     epoch: str = msgspec.field(default_factory=new_token)
     """New with each change of state. Replicas report the epoch that they have acted on."""
     reason: str | None = None
-    obstacle: Literal["weights", "refusal"] | None = None
-    """Why waiting will not bring it back: it needs a `PUT`, or it turns the allocator away."""
+    obstacle: Literal["silence", "weights", "refusal"] | None = None
+    """What keeps it out: it does not answer, it needs a `PUT`, or it turns the allocator away."""
     info: EngineInfo | None = None
     holds: str | None = None
     """The id of the weights that it was last known to hold, for as long as it keeps `label`."""
@@ -76,7 +78,9 @@ class Member(msgspec.Struct):
         self.move("joining" if fault.is_silence and not self.info else "out", str(fault))
         if fault.status in (401, 403):
             self.obstacle = "refusal"
-        elif not fault.is_silence and self.holds is None:
+        elif fault.is_silence:
+            self.obstacle = "silence"
+        elif self.holds is None:
             self.obstacle = "weights"
 
     def forget_weights(self) -> None:
@@ -110,11 +114,17 @@ class State(msgspec.Struct):
     asleep: bool = False
     operation: Operation | None = None
     outcomes: dict[str, Outcome] = {}
-    vocab_size: int | None = None
-    """From the config in a policy's `path`."""
+    dismissed: list[str] = []
+    """The URLs of flagged engines that were deleted. A replica that starts with one adds it."""
 
     def add(self, url: str, source: Source) -> None:
         self.members.setdefault(engine_id(url), Member(url, source))
+
+    def remove(self, id: str) -> bool:
+        member = self.members.pop(id, None)
+        if member and member.source == "flag":
+            self.dismissed.append(member.url)
+        return member is not None
 
     def in_state(self, *states: EngineState) -> dict[str, Member]:
         return {id: member for id, member in self.members.items() if member.state in states}
@@ -124,11 +134,9 @@ class State(msgspec.Struct):
         return [member.info for member in members if member.info]
 
     def misfit(self, id: str, info: EngineInfo) -> str | None:
-        """Why this engine cannot join the others."""
-        for other, member in self.in_state("ready", "updating", "asleep").items():
-            if other != id and member.info and (reason := difference(info, member.info)):
-                return reason
-        return None
+        """Why this engine cannot join those that are ready."""
+        others = (member.info for other, member in self.in_state("ready").items() if other != id)
+        return first_difference(info, filter(None, others))
 
     def finish(self, outcome: Outcome) -> None:
         if self.operation:

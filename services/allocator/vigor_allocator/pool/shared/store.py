@@ -105,7 +105,7 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (RedisError, OSError) as error:
-        raise StoreUnavailable(f"Redis is unavailable: {error or repr(error)}") from None
+        raise StoreUnavailable(f"Redis is unavailable: {str(error) or repr(error)}") from None
 
 
 class RedisStore:
