@@ -1,12 +1,14 @@
 """`POST /v1/verify`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vigor_proto.base import Reply, Strict
 from vigor_proto.limits import MAX_ROLLOUTS_PER_PROMPT, MAX_VERIFY_ITEMS
 from vigor_proto.tasks import VerifiedTask
+
+_MOST_COMPLETIONS = 262_144
 
 
 class VerifyItem(Strict):
@@ -18,6 +20,12 @@ class VerifyItem(Strict):
 
 class VerifyRequest(Strict):
     items: list[VerifyItem] = Field(max_length=MAX_VERIFY_ITEMS)
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if sum(len(item.completions) for item in self.items) > _MOST_COMPLETIONS:
+            raise ValueError(f"a request may hold {_MOST_COMPLETIONS:,} completions in all")
+        return self
 
 
 class Verdict(Reply):

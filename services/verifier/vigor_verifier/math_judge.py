@@ -10,6 +10,8 @@ from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.settings import Settings
 from vigor_verifier.workers.pool import WorkerLost, WorkerPool
 
+_LONGEST_GOLD = 100_000
+_LONGEST_COMPLETION = 16_000_000
 _COMPLETIONS_A_JOB = 32
 _CHARACTERS_A_JOB = 2**22
 # A worker that is given no CPU at all, as when it is stopped, never meets its CPU limit.
@@ -26,12 +28,15 @@ class MathJudge:
 
     async def judge(self, task: MathTask, item: VerifyItem) -> list[Verdict]:
         completions = item.completions
+        if len(task.answer) > _LONGEST_GOLD:
+            detail = f"the gold answer is over {_LONGEST_GOLD:,} characters long"
+            return [Verdict(status="invalid_task", detail=detail)] * len(completions)
         # Some chat templates open the reasoning themselves.
         if isinstance(item.prompt, str) and item.prompt[-16:].rstrip().endswith("<think>"):
             completions = ["<think>" + completion for completion in completions]
-        jobs = _split(list(dict.fromkeys(completions)))
-        verdicts = await self._run_all(task, jobs)
-        return [verdicts[completion] for completion in completions]
+        distinct = [text for text in dict.fromkeys(completions) if len(text) <= _LONGEST_COMPLETION]
+        verdicts = await self._run_all(task, _split(distinct))
+        return [verdicts.get(completion, _TOO_LONG) for completion in completions]
 
     async def _run_all(self, task: MathTask, jobs: list[list[str]]) -> dict[str, Verdict]:
         if len(jobs) == 1:
@@ -63,6 +68,9 @@ class MathJudge:
 
 def _scored(correct: bool, detail: str) -> Verdict:
     return Verdict(status="ok", reward=float(correct), passed=int(correct), total=1, detail=detail)
+
+
+_TOO_LONG = _scored(False, f"the completion is over {_LONGEST_COMPLETION:,} characters long")
 
 
 def _split(completions: list[str]) -> list[list[str]]:

@@ -15,7 +15,6 @@ from vigor_verifier.math.tokens import Token, tokenize
 from vigor_verifier.math.tree import Node, symbols_in, walk
 from vigor_verifier.math.vocabulary import ARTICLES
 
-_LONGEST_WORKED_GOLD = 100_000
 _LONGEST_BARE_ANSWER = 200
 _QUOTED_CHARACTERS = 200
 
@@ -68,8 +67,6 @@ class Answer:
 @lru_cache(maxsize=4096)
 def read_gold(answer: str) -> Answer:
     """A gold may be a worked solution, whose own stated answer then counts."""
-    if len(answer) > _LONGEST_WORKED_GOLD:
-        raise UnreadableGold(f"the gold answer is over {_LONGEST_WORKED_GOLD:,} characters long")
     stated = stated_answer(without_reasoning(answer), "stated")
     gold = Answer((answer if stated is None else stated).strip(" \n"), is_gold=True)
     if len(gold.text) > LONGEST_ANSWER:

@@ -3,7 +3,10 @@
 import asyncio
 import inspect
 import math
+import os
+import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +20,23 @@ RewardFunctions = dict[str, Callable[..., Any]]
 
 
 def _prepare(plugins: dict[str, str]) -> Handler:
+    _end_children_with_worker()
     sys.stdout = sys.stderr  # Not buffered, so a kill loses none of a plugin's prints.
     sys.path.append(str(Path.cwd()))
     functions = {name: _load(source, name) for name, source in plugins.items()}
     # One loop for all calls, so that an async plugin can keep its connections.
     return partial(_answer, functions, asyncio.Runner())
+
+
+def _end_children_with_worker() -> None:
+    """Forks a watcher, since a service that was killed cannot end what its plugins started."""
+    worker = os.getpid()
+    if os.fork():
+        return
+    os.closerange(0, 64)  # The service learns of a worker's exit from its pipes.
+    while os.getppid() == worker:
+        time.sleep(1)
+    os.killpg(worker, signal.SIGKILL)
 
 
 def _load(source: str, name: str) -> Callable[..., Any]:
