@@ -142,6 +142,16 @@ def test_a_gradient_that_is_not_finite_is_refused(tiny_model, model, groups):
     assert torch.equal(flat(weights_of(learner)), flat(model.state_dict()))
 
 
+def test_running_out_of_memory_names_the_remedies(tiny_model, groups):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError("tried to allocate 2 GiB")
+
+    learner = build_learner(tiny_model)
+    learner.model.model.norm.register_forward_hook(exhaust)
+    with pytest.raises(VigorError, match=r"micro_batch_tokens.*2 GiB"):
+        train(learner, groups)
+
+
 def test_a_model_that_cannot_be_trained_is_named(tiny_model, tmp_path):
     with pytest.raises(VigorError, match="cannot load the model"):
         build_learner(tmp_path)

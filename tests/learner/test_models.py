@@ -20,6 +20,7 @@ from vigor_trainer.learner.scorer import TREE_MODELS
 WINDOW = {"sliding_window": 5}
 MIXED_LAYERS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
 LONG_ROPE = {
     "original_max_position_embeddings": 14,
     "rope_parameters": {
@@ -37,6 +38,7 @@ TREES = [
     ("gpt_neox", {}),
     ("granite", {"logits_scaling": 0.25, "attention_multiplier": 2.0}),
     ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
+    ("llama", {"num_attention_heads": 8, "num_key_value_heads": 2}),
     ("mistral", WINDOW),
     ("mixtral", WINDOW | EXPERTS | {"num_local_experts": 4}),
     ("olmo2", {}),
@@ -53,8 +55,10 @@ OTHERS = [
     ("bloom", {}),
     ("gemma2", MIXED_LAYERS | {"head_dim": 32, "attn_logit_softcapping": 0.01}),
     ("gpt2", {"tie_word_embeddings": True}),
+    ("gpt_oss", MIXED_LAYERS | EXPERTS | {"num_local_experts": 4}),
     ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ("mamba", {"state_size": 4}),
+    ("qwen3_5_text", DELTA_NET | {"layer_types": ["linear_attention", "full_attention"]}),
 ]
 
 

@@ -57,6 +57,12 @@ def test_rollouts_longer_than_an_attention_block(tiny_model, model, prompt, comp
     assert stats.forward_tokens <= prompt + 4 * completion
 
 
+def test_a_long_prompt_with_short_rollouts(tiny_model, model):
+    completions = [[3 + i] * 40 for i in range(10)]
+    group = make_group(model, list(range(3, 253)) * 2, completions, [1.0, 0.0] * 5)
+    assert check(tiny_model, model, [group]).forward_tokens == 500 + 10 * 39
+
+
 def test_flat_groups_cost_nothing_but_count_in_the_divisor(tiny_model, model, groups):
     with_flat, without = check(tiny_model, model, groups), check(tiny_model, model, groups[:-1])
     assert with_flat.forward_tokens == without.forward_tokens

@@ -46,7 +46,7 @@ def sliced_logprobs(
     hidden: Tensor, head: nn.Linear, squash: Squash, targets: Targets
 ) -> tuple[Tensor, Tensor]:
     """Each token's logprob, and the entropy there (no gradient; zeros unless asked for)."""
-    logprobs, entropies = _SlicedHead.apply(hidden, head.weight, head.bias, squash, targets)
+    logprobs, entropies = _SlicedHead.apply(hidden, head.weight, head.bias, squash, targets)  # type: ignore[no-untyped-call]
     return logprobs, entropies
 
 

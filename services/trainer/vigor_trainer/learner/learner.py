@@ -15,7 +15,7 @@ from vigor_trainer.learner.lora import adapters_off, merged_weights
 from vigor_trainer.learner.objective import Tokens, token_losses, zvp_advantages
 from vigor_trainer.learner.optimizer import Optimizer, learning_rate
 from vigor_trainer.learner.packing import Pass, shared_tokens
-from vigor_trainer.learner.placement import build_scorer, compute_dtype, whole
+from vigor_trainer.learner.placement import build_scorer, compute_dtype, memory_explained, whole
 from vigor_trainer.learner.ranks import Ranks
 from vigor_trainer.learner.samples import (
     Sample,
@@ -36,6 +36,10 @@ _FILLER = Sample(token_ids=(0, 0), prompt_length=1, trained=[1], engine_logprobs
 
 
 class Learner:
+    _witness: Sample | None
+    """Any rollout of this step, on which to compare logprobs if none is trained on."""
+
+    @memory_explained()
     def __init__(
         self,
         config: LearningConfig,
@@ -64,6 +68,7 @@ class Learner:
         self._optimizer = Optimizer(self.model, config.optimizer, ranks)
         self._begin_step()
 
+    @memory_explained()
     def add(self, group: Group, temperature: float) -> None:
         """The step's result depends on the order of these calls, and never on their timing."""
         weighed = weigh(group, temperature, self._config.loss, self._zvp)
@@ -84,6 +89,7 @@ class Learner:
         self._optimizer.zero()
         self._begin_step()
 
+    @memory_explained()
     def finish(self, step: int, progress: float = 0.0) -> StepStats:
         """Updates the weights from the groups added. With none, nothing changes.
 
@@ -160,7 +166,7 @@ class Learner:
     def _begin_step(self) -> None:
         self._waiting: list[WeighedGroup] = []
         self._waiting_tokens = 0
-        self._witness: Sample | None = None
+        self._witness = None
         self._has_trained = False
         self._loss_sum = 0.0
         self._divisor = 0

@@ -27,7 +27,7 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    outputs: Tensor = _Linear.apply(inputs, layer.weight)
+    outputs: Tensor = _Linear.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
     return outputs if layer.bias is None else outputs + layer.bias
 
 

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -34,8 +35,9 @@ class Optimizer:
         self._weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices = [weight for weight in self._weights.values() if weight.ndim > 1]
         others = [weight for weight in self._weights.values() if weight.ndim <= 1]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         self._adam = torch.optim.AdamW(
-            [{"params": matrices}, {"params": others, "weight_decay": 0.0}],
+            groups,
             betas=config.betas,
             eps=config.eps,
             weight_decay=config.weight_decay,

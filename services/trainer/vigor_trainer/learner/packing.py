@@ -13,12 +13,12 @@ Pass = list[Sample]
 @dataclass
 class _Bin:
     samples: Pass = field(default_factory=list)
-    prompts: set[TokenIds] = field(default_factory=set)
+    last_prompt: TokenIds | None = None
     sequences: int = 0
     tokens: int = 0
 
     def tokens_with(self, prompt: TokenIds, sequence: TokenIds) -> int:
-        return self.tokens + len(sequence) - (len(prompt) if prompt in self.prompts else 0)
+        return self.tokens + len(sequence) - (len(prompt) if prompt is self.last_prompt else 0)
 
 
 def shared_tokens(samples: Sequence[Sample]) -> int:
@@ -68,7 +68,7 @@ def _place_family(
         if home is None or home.tokens_with(prompt, sequence) > fair_share:
             home = min(bins, key=lambda bin_: (bin_.tokens_with(prompt, sequence), bin_.tokens))
         home.tokens = home.tokens_with(prompt, sequence)
-        home.prompts.add(prompt)
+        home.last_prompt = prompt
         home.sequences += 1
         home.samples += family[sequence]
 

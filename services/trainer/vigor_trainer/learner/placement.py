@@ -1,5 +1,6 @@
 """Loads a model, and puts it on its devices in its precision."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 
@@ -31,6 +32,17 @@ def compute_dtype(config: TrainerConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if config.precision == "bfloat16" else torch.float32
 
 
+@contextlib.contextmanager
+def memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise VigorError(
+            "the trainer ran out of GPU memory; lower trainer.micro_batch_tokens, or use "
+            f"trainer.activation_checkpointing, lora, offload or more processes ({error})"
+        ) from error
+
+
 def build_scorer(config: LearningConfig, ranks: Ranks, seed: int, frozen: bool = False) -> Scorer:
     trainer = config.trainer
     dtype = compute_dtype(trainer, ranks.device)
@@ -46,7 +58,7 @@ def build_scorer(config: LearningConfig, ranks: Ranks, seed: int, frozen: bool =
     layers = list(_layers(model, model._no_split_modules or ()))
     if trainer.activation_checkpointing:
         for layer in layers:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     if ranks.device.type == "cpu" and dtype == torch.float32:
         speed_up_linear_layers(model)
     if sharded:

@@ -14,11 +14,15 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 ATTENTION = "vigor_prefix_tree"
 # Short branches share a block up to this size: one masked call is cheaper than many small ones.
 _BLOCK_TOKENS = {"cuda": 512, "cpu": 64}
+# Each block copies its ancestors' keys. Past this many copies for a token of the row, as with a
+# long prompt and short rollouts, they are made again in the backward pass instead of being kept.
+_MOST_KEY_COPIES = 4
 
 Indices = NDArray[np.int64]
 
@@ -62,21 +66,31 @@ class PrefixTree:
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """Takes [1, heads, tokens, width] and returns [1, tokens, heads, width]."""
-        key_counts = [len(block.keys) for block in self._blocks]
+        if len(self._keys) <= _MOST_KEY_COPIES * self.size:
+            return self._attend_blocks(query, key, value, scale, window)
+        output: Tensor = checkpoint(
+            self._attend_blocks, query, key, value, scale, window, use_reentrant=False
+        )
+        return output
+
+    def _attend_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        # The heads that share a key become the batch, so that keys are expanded and not copied.
+        queries = query[0].to(value.dtype).unflatten(0, (key.shape[1], -1)).transpose(0, 1)
         # One gather and one split: a slice for each block would cost a whole row in the backward.
         keys, values = (
             states.to(value.dtype)
             .index_select(2, self._keys)
-            .repeat_interleave(query.shape[1] // states.shape[1], dim=1)
-            .split(key_counts, dim=2)
+            .split([len(block.keys) for block in self._blocks], dim=2)
             for states in (key, value)
         )
-        queries = query.to(value.dtype).split([block.size for block in self._blocks], dim=2)
+        parts = queries.split([block.size for block in self._blocks], dim=2)
         outputs = [
-            self._attend_block(block, q, k, v, scale, window).transpose(1, 2)
-            for block, q, k, v in zip(self._blocks, queries, keys, values, strict=True)
+            self._attend_block(block, q, k, v, scale, window).permute(2, 1, 0, 3)
+            for block, q, k, v in zip(self._blocks, parts, keys, values, strict=True)
         ]
-        return torch.cat(outputs, dim=1)
+        return torch.cat(outputs).flatten(1, 2)[None]
 
     def _grow(self, sequences: list[tuple[int, ...]]) -> Iterator[Indices]:
         """Yields each sequence's new tokens. Sorted, it shares the most with the one before."""
@@ -101,6 +115,7 @@ class PrefixTree:
         scale: float | None,
         window: int | None,
     ) -> Tensor:
+        k, v = k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1)
         if window is not None and block.deepest < window:
             window = None
         ancestors = len(block.keys) - block.size

@@ -50,7 +50,7 @@ def join_ranks(config: TrainerConfig) -> Iterator[Ranks]:
         return
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.HashStore() if size == 1 else None,
+        store=dist.HashStore() if size == 1 else None,  # type: ignore[attr-defined]
         rank=rank,
         world_size=size,
         timeout=timedelta(hours=1),
@@ -73,4 +73,6 @@ def _claim_device(config: TrainerConfig) -> torch.device:
             'lower trainer.processes, or set trainer.device = "cpu"'
         )
     torch.cuda.set_device(index)
+    # cuDNN's attention builds a plan for each new shape, and every rollout has its own.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)

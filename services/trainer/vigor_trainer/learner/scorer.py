@@ -48,8 +48,13 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self._device, self._dtype = device, dtype
-        self._uses_trees = model.config.model_type in TREE_MODELS
         config = model.config.get_text_config()
+        caps_attention = getattr(config, "attn_logit_softcapping", None)
+        # Code that comes with a model may use a known type's name.
+        is_stock = type(model).__module__.startswith("transformers.models.")
+        self._uses_trees = (
+            is_stock and model.config.model_type in TREE_MODELS and not caps_attention
+        )
         self._squash = _squash_of(config)
         self._slices_head = type(model.get_output_embeddings()) is nn.Linear
         rope = getattr(config, "rope_parameters", None) or {}
@@ -57,7 +62,7 @@ class Scorer(nn.Module):
         self._short_rope = rope["original_max_position_embeddings"] if is_long_rope else np.inf
         if self._uses_trees:
             model.set_attn_implementation(prefix_tree.ATTENTION)
-        elif getattr(config, "attn_logit_softcapping", None):
+        elif caps_attention:
             model.set_attn_implementation("eager")
 
     def pack(self, samples: Sequence[Sample], budget: int, ranks: int) -> list[Pass]:
@@ -143,8 +148,8 @@ def _intercepted(layer: nn.Module, answer: Tensor) -> Iterator[list[Tensor]]:
         given.append(inputs)
         return answer
 
-    own_forward, layer.forward = layer.forward, record  # type: ignore[method-assign]
+    own_forward, layer.forward = layer.forward, record
     try:
         yield given
     finally:
-        layer.forward = own_forward  # type: ignore[method-assign]
+        layer.forward = own_forward
