@@ -7,7 +7,7 @@ import time
 from functools import partial
 from urllib.parse import urlsplit
 
-from vigor_allocator.pool.reconcile.hands import Lead
+from vigor_allocator.pool.reconcile.control import Lead
 from vigor_allocator.pool.shared.state import Report, State
 from vigor_proto.policy import MAX_ENGINES
 

@@ -6,9 +6,9 @@ import time
 
 from vigor_allocator.pool.backoff import backoff_s
 from vigor_allocator.pool.engines.http import EngineFault
-from vigor_allocator.pool.reconcile.hands import (
+from vigor_allocator.pool.reconcile.control import (
     UNVERIFIED,
-    Hands,
+    HeldEngine,
     Lead,
     Unfit,
     labelled_version,
@@ -39,30 +39,30 @@ def _is_open(state: State) -> bool:
     return not state.asleep and (state.operation is None or state.operation.phase == "waiting")
 
 
-async def restore(lead: Lead, hands: Hands) -> None:
+async def restore(lead: Lead, engine: HeldEngine) -> None:
     """Makes an engine hold the current policy, loading it only if it has to."""
-    policy, member = lead.state.policy, lead.state.members.get(hands.id)
-    await hands.wake()
-    if member and (hands.holds(policy) or _accepts_as_is(policy, hands.label)):
-        if not await hands.adapter.is_paused():
+    policy, member = lead.state.policy, lead.state.members.get(engine.id)
+    await engine.wake()
+    if member and (engine.holds(policy) or _accepts_as_is(policy, engine.label)):
+        if not await engine.adapter.is_paused():
             try:
-                await hands.accept(policy, member.before_sleep or policy.canary)
+                await engine.accept(policy, member.before_sleep or policy.canary)
                 return
             except Unfit as fault:
-                await hands.disown(fault)
+                await engine.disown(fault)
                 if not policy.path:
                     raise
         elif not policy.path:
             raise Paused
     if not policy.path:
         raise Unfit(
-            f"it holds weights {hands.label!r}, and policy version {policy.version} has no path "
+            f"it holds weights {engine.label!r}, and policy version {policy.version} has no path "
             "to load; it stays out until the next PUT /v1/policy"
         )
     try:
-        await hands.load(policy, policy.path)
+        await engine.load(policy, policy.path)
     except EngineFault as fault:
-        await hands.disown(fault)
+        await engine.disown(fault)
         raise
 
 
@@ -100,13 +100,13 @@ class Health:
             knocks = [asyncio.ensure_future(self._reach(*item)) for item in state.members.items()]
             try:
                 await asyncio.wait(knocks, timeout=_ADOPTION_WAIT_S)
-                labels = [hands.label for k in knocks if k.done() and (hands := k.result())]
+                labels = [engine.label for k in knocks if k.done() and (engine := k.result())]
             finally:
                 for knock in knocks:
                     knock.cancel()
             await self._lead.update(lambda state: _adopt(state, labels))
 
-    async def _reach(self, id: str, member: Member) -> Hands | None:
+    async def _reach(self, id: str, member: Member) -> HeldEngine | None:
         try:
             return await self._lead.reach(id, member)
         except EngineFault:
@@ -131,13 +131,13 @@ class Health:
         return _CHECK_EVERY_S
 
     async def _knock(self, id: str, member: Member) -> float:
-        hands = None
+        engine = None
         try:
-            hands = await self._lead.reach(id, member)
-            await self._bring_in(hands)
+            engine = await self._lead.reach(id, member)
+            await self._bring_in(engine)
         except EngineFault as fault:
             await self._lead.expel(id, fault)
-            if hands and not isinstance(fault, Paused):
+            if engine and not isinstance(fault, Paused):
                 return self._back_off(id)
             return _KNOCK_EVERY_S if fault.cause == "unreachable" else _CHECK_EVERY_S
         return _CHECK_EVERY_S
@@ -149,17 +149,17 @@ class Health:
         self._failures[id] = (failures, now)
         return backoff_s(failures, _LONGEST_BACKOFF_S)
 
-    async def _bring_in(self, hands: Hands) -> None:
-        lead, id = self._lead, hands.id
-        await hands.introduce()
-        if reason := lead.state.misfit(id, hands.adapter.info):
+    async def _bring_in(self, engine: HeldEngine) -> None:
+        lead, id = self._lead, engine.id
+        await engine.introduce()
+        if reason := lead.state.misfit(id, engine.adapter.info):
             raise Unfit(reason)
-        await lead.update(lambda state: _adopt(state, [hands.label]))
+        await lead.update(lambda state: _adopt(state, [engine.label]))
         # A reply from before a restart must not be confirmed by the label of the reload after it.
         await lead.view.until(lambda: lead.view.is_drained([id]))
-        await restore(lead, hands)
+        await restore(lead, engine)
         await lead.update(lambda state: admit(state, id) if _is_open(state) else None)
-        _log.info("engine is in", extra={"engine": hands.adapter.endpoint.url})
+        _log.info("engine is in", extra={"engine": engine.adapter.endpoint.url})
 
 
 def _is_blank(state: State) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 from vigor_allocator.concurrency import stop
 from vigor_allocator.pool.engines.http import Connections
 from vigor_allocator.pool.metrics import Metrics
+from vigor_allocator.pool.reconcile.control import Lead
 from vigor_allocator.pool.reconcile.discovery import discover
-from vigor_allocator.pool.reconcile.hands import Lead
 from vigor_allocator.pool.reconcile.health import Health
 from vigor_allocator.pool.reconcile.operations import Loading
 from vigor_allocator.pool.requests import unpin

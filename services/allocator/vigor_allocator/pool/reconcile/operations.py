@@ -9,7 +9,7 @@ from vigor_allocator.pool.engines.detect import first_difference
 from vigor_allocator.pool.engines.http import EngineFault
 from vigor_allocator.pool.engines.vocabulary import configured_vocab_size
 from vigor_allocator.pool.limits import ModelLimits
-from vigor_allocator.pool.reconcile.hands import Hands, Lead, Unfit
+from vigor_allocator.pool.reconcile.control import HeldEngine, Lead, Unfit
 from vigor_allocator.pool.reconcile.health import admit, restore
 from vigor_allocator.pool.reconcile.push import Push
 from vigor_allocator.pool.shared.state import Member, Operation, Outcome, State, Weights
@@ -25,7 +25,7 @@ class Loading:
         self._operation = operation
         self._is_resumed = is_resumed
         """Another replica began it, or this one before an error."""
-        self._engines: list[Hands] = []
+        self._engines: list[HeldEngine] = []
         self._faults: dict[str, EngineFault] = {}
 
     async def run(self) -> Outcome:
@@ -64,23 +64,23 @@ class Loading:
         members = lead.state.in_state("joining", "updating", "asleep", "out")
         reached = filter(None, await asyncio.gather(*(self._reach(*x) for x in members.items())))
         # Those that hold the policy say what the pool's model is.
-        for hands in sorted(reached, key=lambda hands: not hands.holds(lead.state.policy)):
-            info, others = hands.adapter.info, (other.adapter.info for other in self._engines)
-            if reason := lead.state.misfit(hands.id, info) or first_difference(info, others):
-                self._faults[hands.id] = Unfit(reason)
+        for engine in sorted(reached, key=lambda engine: not engine.holds(lead.state.policy)):
+            info, others = engine.adapter.info, (other.adapter.info for other in self._engines)
+            if reason := lead.state.misfit(engine.id, info) or first_difference(info, others):
+                self._faults[engine.id] = Unfit(reason)
             else:
-                self._engines.append(hands)
+                self._engines.append(engine)
 
-    async def _reach(self, id: str, member: Member) -> Hands | None:
+    async def _reach(self, id: str, member: Member) -> HeldEngine | None:
         try:
             if member.obstacle == "silence" and self._lead.state.serving():
                 await self._knock_briefly(member)
-            hands = await self._lead.reach(id, member)
+            engine = await self._lead.reach(id, member)
         except EngineFault as fault:
             self._faults[id] = fault
             return None
-        await hands.introduce()
-        return hands
+        await engine.introduce()
+        return engine
 
     async def _knock_briefly(self, member: Member) -> None:
         """A lost machine must not add a whole health timeout to every update."""
@@ -99,20 +99,19 @@ class Loading:
             return await self._finish(None, weights)
         # An engine that was rolled back or left alone goes on with the old policy.
         old = self._lead.state.policy
-        await self._restore([hands for hands in self._engines if hands.holds(old)])
+        await self._restore([engine for engine in self._engines if engine.holds(old)])
         return await self._finish(outcome)
 
     def _objection(self, weights: Weights) -> Outcome | None:
         """What is wrong with the update, before any engine is touched."""
         if not self._engines:
-            refused = any(not fault.is_silence for fault in self._faults.values())
-            return Outcome(409 if refused else 503, f"no engine can be updated{self._causes()}")
+            return self._no_engine()
         vocab_size = self._lead.connections.settings.vocab_size or weights.vocab_size
-        limits = ModelLimits.of([hands.adapter.info for hands in self._engines], vocab_size)
+        limits = ModelLimits.of([engine.adapter.info for engine in self._engines], vocab_size)
         if weights.canary and (problem := limits.why_unusable(weights.canary.token_ids)):
             return Outcome(422, f"canary.token_ids: the canary {problem}")
         if (broadcast := self._broadcast()) and not self._is_resumed:
-            able = {hands.id for hands in self._engines if hands.adapter.info.kind != "builtin"}
+            able = {engine.id for engine in self._engines if engine.adapter.info.kind != "builtin"}
             for id in (id for group in broadcast.groups for id in group.engines):
                 if id not in able:
                     detail = f"broadcast: engine {id} cannot take part, or is named twice"
@@ -145,23 +144,23 @@ class Loading:
     async def _sleep(self) -> Outcome:
         policy = self._lead.state.policy
 
-        async def sleep(hands: Hands) -> None:
+        async def sleep(engine: HeldEngine) -> None:
             try:
-                if hands.label is None:
+                if engine.label is None:
                     raise Unfit("it has no /sleep; start vLLM with VLLM_SERVER_DEV_MODE=1")
-                if not hands.is_asleep:
+                if not engine.is_asleep:
                     # Some set-ups wake with their weights gone, and answer 200 all the same.
-                    is_sound = hands.holds(policy) and not policy.canary
-                    await hands.sleep(
-                        await hands.fingerprint(_FINGERPRINT_TOKENS) if is_sound else None
+                    is_sound = engine.holds(policy) and not policy.canary
+                    await engine.sleep(
+                        await engine.fingerprint(_FINGERPRINT_TOKENS) if is_sound else None
                     )
             except EngineFault as fault:
-                self._faults[hands.id] = fault
+                self._faults[engine.id] = fault
                 with contextlib.suppress(EngineFault):
-                    await hands.adapter.resume()
+                    await engine.adapter.resume()
 
         await asyncio.gather(*map(sleep, self._engines))
-        if any(hands.id in self._faults for hands in self._engines):
+        if any(engine.id in self._faults for engine in self._engines):
             outcome = Outcome(409, f"an engine cannot sleep{self._causes()}")
             await self._restore(self._engines)
             return await self._finish(outcome)
@@ -169,7 +168,7 @@ class Loading:
         def change(state: State) -> None:
             for id, member in state.members.items():
                 fault = self._faults.get(id)
-                if fault or any(hands.id == id for hands in self._engines):
+                if fault or any(engine.id == id for engine in self._engines):
                     member.move("out" if fault else "asleep", str(fault) if fault else None)
             state.asleep = True
             self._end(state, Outcome())
@@ -177,13 +176,13 @@ class Loading:
         await self._lead.update(change)
         return Outcome()
 
-    async def _restore(self, engines: list[Hands]) -> None:
-        async def restore_one(hands: Hands) -> None:
+    async def _restore(self, engines: list[HeldEngine]) -> None:
+        async def restore_one(engine: HeldEngine) -> None:
             try:
-                await restore(self._lead, hands)
-                self._faults.pop(hands.id, None)
+                await restore(self._lead, engine)
+                self._faults.pop(engine.id, None)
             except EngineFault as fault:
-                self._faults[hands.id] = fault
+                self._faults[engine.id] = fault
 
         await asyncio.gather(*map(restore_one, engines))
 
@@ -192,9 +191,9 @@ class Loading:
 
         def change(state: State) -> Outcome:
             state.policy, state.asleep = new or state.policy, False
-            for hands in self._engines:
-                if hands.id not in self._faults:
-                    admit(state, hands.id)
+            for engine in self._engines:
+                if engine.id not in self._faults:
+                    admit(state, engine.id)
             for id, member in state.members.items():
                 if fault := self._faults.get(id):
                     member.expel(fault)
@@ -202,7 +201,7 @@ class Loading:
                     member.move("out", f"it was not given policy version {state.policy.version}")
             outcome = failure or Outcome()
             if not failure and not state.in_state("ready"):
-                outcome = Outcome(503, state.why_unready() or "")
+                outcome = self._no_engine()
             self._end(state, outcome)
             return outcome
 
@@ -212,6 +211,11 @@ class Loading:
         # A write whose answer was lost is repeated, and by then the next operation may be pending.
         if state.operation and state.operation.id == self._operation.id:
             state.finish(outcome)
+
+    def _no_engine(self) -> Outcome:
+        is_passing = self._faults and all(fault.is_silence for fault in self._faults.values())
+        causes = self._causes() or ": the pool is empty"
+        return Outcome(503 if is_passing else 409, f"no engine can serve the policy{causes}")
 
     def _causes(self) -> str:
         members = self._lead.state.members

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from vigor_allocator.pool.engines.adapter import blames_path
 from vigor_allocator.pool.engines.http import EngineFault
-from vigor_allocator.pool.reconcile.hands import Hands, Lead
+from vigor_allocator.pool.reconcile.control import HeldEngine, Lead
 from vigor_allocator.pool.shared.state import Check, Weights
 from vigor_proto.policy import Broadcast, BroadcastGroup
 
@@ -16,17 +16,17 @@ _MOST_TRIALS = 3
 
 
 class Push:
-    def __init__(self, lead: Lead, weights: Weights, engines: list[Hands]) -> None:
+    def __init__(self, lead: Lead, weights: Weights, engines: list[HeldEngine]) -> None:
         self.faults: dict[str, EngineFault] = {}
         self._lead = lead
         self._weights = weights
-        self._engines = {hands.id: hands for hands in engines}
+        self._engines = {engine.id: engine for engine in engines}
 
     @property
     def has_taken(self) -> bool:
-        return any(hands.holds(self._weights) for hands in self._engines.values())
+        return any(engine.holds(self._weights) for engine in self._engines.values())
 
-    def _remaining(self) -> list[Hands]:
+    def _remaining(self) -> list[HeldEngine]:
         engines = self._engines.values()
         return [x for x in engines if not x.holds(self._weights) and x.id not in self.faults]
 
@@ -41,46 +41,46 @@ class Push:
             self._remaining(), key=lambda x: (x.holds(old), x.adapter.info.kind == "vllm")
         )
         trials = 0
-        for hands in order:
+        for engine in order:
             if self.has_taken or trials == _MOST_TRIALS:
                 break
-            trials += hands.holds(old)
-            if not await self._trial(hands, path):
+            trials += engine.holds(old)
+            if not await self._trial(engine, path):
                 break
         if self.has_taken:
             rest = self._remaining()
             await asyncio.gather(*(self._try(x, x.load(self._weights, path)) for x in rest))
 
-    async def _trial(self, hands: Hands, path: str) -> bool:
+    async def _trial(self, engine: HeldEngine, path: str) -> bool:
         """Rolls the engine back if it fails. Says whether another may be tried."""
         old, canary = self._lead.state.policy, self._weights.canary
-        had_policy, check = hands.holds(old), old.canary
+        had_policy, check = engine.holds(old), old.canary
         try:
             if had_policy and canary and not check:
-                await hands.wake()
-                check = await hands.fingerprint(canary.token_ids)
-            await hands.load(self._weights, path)
+                await engine.wake()
+                check = await engine.fingerprint(canary.token_ids)
+            await engine.load(self._weights, path)
         except EngineFault as fault:
-            self.faults[hands.id] = fault
-            if hands.holds(old):
+            self.faults[engine.id] = fault
+            if engine.holds(old):
                 return True
             if had_policy and not fault.is_silence:
-                return await self._roll_back(hands, fault, check)
-            await hands.disown(fault)
+                return await self._roll_back(engine, fault, check)
+            await engine.disown(fault)
         return True
 
-    async def _roll_back(self, hands: Hands, fault: EngineFault, check: Check | None) -> bool:
+    async def _roll_back(self, engine: HeldEngine, fault: EngineFault, check: Check | None) -> bool:
         old = self._lead.state.policy
-        source = old.path or (hands.adapter.info.root if old.origin == "launch" else None)
+        source = old.path or (engine.adapter.info.root if old.origin == "launch" else None)
         with contextlib.suppress(EngineFault):
-            if hands.adapter.is_intact_after(fault):
-                await hands.adapter.resume()
-                await hands.accept(old, check)
+            if engine.adapter.is_intact_after(fault):
+                await engine.adapter.resume()
+                await engine.accept(old, check)
                 return True
             if source:
-                await hands.load(replace(old, canary=check), source)
+                await engine.load(replace(old, canary=check), source)
                 return True
-        await hands.disown(fault)
+        await engine.disown(fault)
         # It is lost. Another is risked only if this one cannot load good weights either.
         return source is not None and not blames_path(fault)
 
@@ -90,30 +90,35 @@ class Push:
         for group in broadcast.groups:
             members = [self._engines[id] for id in group.engines]
             world_size, rank = 1 + sum(x.adapter.info.workers for x in members), 1
-            for hands in members:
-                step = self._receive(hands, broadcast, group, rank, world_size)
-                steps.append(self._try(hands, step))
-                rank += hands.adapter.info.workers
+            for engine in members:
+                step = self._receive(engine, broadcast, group, rank, world_size)
+                steps.append(self._try(engine, step))
+                rank += engine.adapter.info.workers
         await asyncio.gather(*steps)
 
     async def _receive(
-        self, hands: Hands, broadcast: Broadcast, group: BroadcastGroup, rank: int, world_size: int
+        self,
+        engine: HeldEngine,
+        broadcast: Broadcast,
+        group: BroadcastGroup,
+        rank: int,
+        world_size: int,
     ) -> None:
         async def transfer(label: str) -> None:
-            member = self._lead.state.members.get(hands.id)
+            member = self._lead.state.members.get(engine.id)
             if member and member.group != group.name:
                 if member.group:
                     with contextlib.suppress(EngineFault):
-                        await hands.adapter.leave(member.group)
-                await hands.adapter.join(group, rank, world_size)
-            await self._lead.edit(hands.id, lambda member: setattr(member, "group", group.name))
-            await hands.adapter.receive(group.name, broadcast.buckets, label)
+                        await engine.adapter.leave(member.group)
+                await engine.adapter.join(group, rank, world_size)
+            await self._lead.edit(engine.id, lambda member: setattr(member, "group", group.name))
+            await engine.adapter.receive(group.name, broadcast.buckets, label)
 
-        await hands.install(self._weights, transfer)
+        await engine.install(self._weights, transfer)
 
-    async def _try(self, hands: Hands, step: Awaitable[None]) -> None:
+    async def _try(self, engine: HeldEngine, step: Awaitable[None]) -> None:
         try:
             await step
         except EngineFault as fault:
-            self.faults[hands.id] = fault
-            await hands.disown(fault)
+            self.faults[engine.id] = fault
+            await engine.disown(fault)

@@ -25,7 +25,7 @@ _SECOND_TRY_S = 0.2
 
 
 def labelled_version(label: str | None) -> int | None:
-    found = re.fullmatch(f"(?:{ASLEEP})?([0-9]{{1,15}})", label or "")
+    found = re.fullmatch(f"(?:{ASLEEP})?([0-9]{{1,16}})", label or "")
     return int(found[1]) if found else None
 
 
@@ -58,15 +58,15 @@ class Lead:
         """Holds back a replica that was paused, until it has learnt whether it still leads."""
         await self.view.until(lambda: self.view.is_fresh and self.view.term == self._term)
 
-    async def reach(self, id: str, member: Member) -> "Hands":
+    async def reach(self, id: str, member: Member) -> "HeldEngine":
         endpoint = self.connections.to(member.url)
         if member.info and member.state == "updating":
             known = adapter_for(endpoint, member.info)
             # A label of ours that is still there shows that this is the same process.
             if labelled_version(label := await known.label()) is not None:
-                return Hands(self, id, known, label)
+                return HeldEngine(self, id, known, label)
         adapter = await detect(endpoint)
-        return Hands(self, id, adapter, await adapter.label())
+        return HeldEngine(self, id, adapter, await adapter.label())
 
     async def check(self, member: Member) -> None:
         """Raises unless the engine answers, with the label that it should have."""
@@ -94,8 +94,8 @@ class Lead:
         await self.edit(id, lambda member: member.expel(fault))
 
 
-class Hands:
-    """Holds an engine to which no replica is sending requests."""
+class HeldEngine:
+    """An engine to which no replica is sending requests, so that its weights may be changed."""
 
     def __init__(self, lead: Lead, id: str, adapter: Adapter, label: str | None) -> None:
         self.id = id
