@@ -38,7 +38,7 @@ def _rows(source: str, encoding: str | None) -> Iterator[Row]:
         yield from read_rows(source, _ONE + _SEVERAL, encoding)
     except VigorError as error:
         # The reader's examples are lines of a training config, which this command has none of.
-        raise VigorError(str(error).partition(", as in [data]")[0]) from None
+        raise VigorError(re.sub(r"(; name yours)?, as in \[data\].*", "", str(error))) from None
 
 
 def _item(row: Row, config: DataConfig) -> VerifyItem:

@@ -65,6 +65,8 @@ def test_public_sets(name):
         "\\boxed{7}\n#### 12",
         "\\boxed{12}\n#### Step 3\nDone",
         "\\boxed{12}\n#### 2. Check\nDone",
+        "\\boxed{12}\n#### Verification",
+        "\\boxed{12}\n#### A check\nDone",
         "#### Final Answer\n12",
         "#### Answer: 12\n3 more",
         "#### **12**",
@@ -89,6 +91,7 @@ def test_public_sets(name):
         "Answer: \\boxed{12} in 3 steps",
         "\\boxed{7}\nAnswer: 12",
         "\\boxed{12}. Let me check the answer: 3 * 4.",
+        "\\boxed{12}\nAnswer: \\boxed{1",
         # Tags.
         "<answer>7</answer> no, <answer>\n12\n</answer> 3",
         "<answer>So \\boxed{12}.</answer>",
@@ -137,6 +140,7 @@ def test_finds_the_answer(completion):
         "\\boxed{12} or \\boxed{7} or \\boxed{12}",
         "\\boxed{12} or 7",
         "\\boxed{7 \\text{ or } \\boxed{12}}",
+        "It could be \\boxed{7}. It could also be \\boxed{12}.",
         "<think>12</think>",
         "<think>\\boxed{12}",
         "\\boxed{12}</think>I do not know.",
@@ -216,7 +220,18 @@ def test_a_tolerance_is_relative():
 
 @pytest.mark.parametrize(
     "gold",
-    ["", " \n", "$$", "\\text{}", "\\boxed{}", "???", "\\frac{1}{", "\\frac{}{}", "1" * 5000],
+    [
+        "",
+        " \n",
+        "$$",
+        "\\text{}",
+        "\\boxed{}",
+        "???",
+        "nan",
+        "\\frac{1}{",
+        "\\frac{}{}",
+        "1" * 5000,
+    ],
 )
 def test_unreadable_golds(gold):
     with pytest.raises(UnreadableGold):

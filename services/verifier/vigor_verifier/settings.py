@@ -16,6 +16,8 @@ def _default_workers() -> int:
 
 
 class Settings(CodeSettings, ServerSettings):
+    model_config = ServerSettings.model_config
+
     port: int = Field(8701, ge=0, le=65535)
     """The port to bind. With 0 the system picks one, and the log names it."""
     workers: int = Field(default_factory=_default_workers, ge=1, le=1024)

@@ -15,7 +15,7 @@ _BOX_START = re.compile(
 _BRACE = re.compile(rf"({_BOX}\s{{0,8}}\{{)|\\.|[{{}}]", re.DOTALL)
 _ANSWER_TAG = re.compile(r"<(/?)answer>")
 _HASHES = re.compile(r"####(?<!#####)(?!#)")
-_HEADING = re.compile(r"[\s*]*(?:\d+[.):][\s*]+[A-Za-z]{2}|[A-Za-z]{3})")
+_HEADING = re.compile(r"[\s*]*(?:\d+[.):][\s*]+[A-Za-z]{2}|(?:A |\$[^$\d]*\$ )?[A-Za-z]{3})")
 _ANSWER_LABEL = re.compile(r"(?:nswer|NSWER)[*_} \t]{0,4}[:：]")
 _BEFORE_LABEL = re.compile(r"(?:(?<![A-Za-z])A|(?:^|\n)[\s*#>-]*a|[.!?] a|(?i:final) a)\Z")
 _AFTER_LABEL = re.compile(r"(?:[*_]{1,3}| ?\})?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
@@ -28,8 +28,10 @@ _OR_A_NUMBER = re.compile(
     r"[$\\), ]{0,6}or (?:maybe |perhaps )?[$\\(]{0,2}(-?\d{1,40})[$\\)]{0,2}(?:\.?$|\.\s)"
 )
 _LIST_JOINT = re.compile(r"[ \t]*|\s*(?:[,;/]|[,;]?\s*and)\s*")
-_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
-_NEW_THOUGHT = re.compile(r"[.!?]\s(?!\s*Or\b)|\b(?:rather|wait|actually|no|but)\b", re.IGNORECASE)
+_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might) also)\b")
+_NEW_THOUGHT = re.compile(
+    r"(?i)[.!?]\s(?!\s*(?:or|it (?:could|might) also)\b)|\b(?:rather|wait|actually|no|but)\b"
+)
 
 
 class Stated(NamedTuple):
@@ -140,11 +142,12 @@ def _boxes(text: str) -> Iterator[Stated]:
 
 
 def _last_hash(text: str) -> Stated | None:
-    """`#### x`, unless it is a Markdown heading: words, with more text under them."""
-    last_line = text.rstrip().rfind("\n")
-    for marker in reversed(list(_HASHES.finditer(text))):
+    """`#### x`, unless it is a Markdown heading: words, with more text or a box elsewhere."""
+    markers = list(_HASHES.finditer(text))
+    headings_end = len(text) if markers and _BOX_START.search(text) else text.rstrip().rfind("\n")
+    for marker in reversed(markers):
         line = _clipped(text, marker.end(), len(text), strip=False).partition("\n")[0].strip()
-        is_heading = _HEADING.match(line) and marker.start() < last_line
+        is_heading = _HEADING.match(line) and marker.start() < headings_end
         if line and not is_heading and not line.rstrip("*").endswith(":"):
             return Stated(marker.start(), marker.end(), line.partition("####")[0].strip())
     return None
@@ -156,7 +159,9 @@ def _last_answer_line(text: str) -> Stated | None:
         if not _BEFORE_LABEL.search(text[max(0, label.start() - 16) : label.start()]):
             continue
         rest = _AFTER_LABEL.match(_clipped(text, label.end(), len(text), strip=False))
-        if rest and (answer := rest[1].partition("</answer>")[0].strip()):
+        answer = rest[1].partition("</answer>")[0].strip() if rest else ""
+        is_cut_off = _BOX_START.search(answer) and answer.count("{") > answer.count("}")
+        if answer and not is_cut_off:
             return Stated(label.start(), label.end(), answer)
     return None
 

@@ -18,6 +18,7 @@ from vigor_verifier.math.vocabulary import ARTICLES
 _LONGEST_BARE_ANSWER = 200
 _QUOTED_CHARACTERS = 200
 
+_MISSING_VALUES = ("nan", "NaN", "null", "NULL", "N/A", "NA", "<NA>")
 _NOT_A_NUMBER = ("list", "set", "tuple", "matrix", "chain", "words", "i", "plus_minus", "infinity")
 _SAYS_NOTHING = {*"{}()[].,;:?!-_^#\\'\"", r"\frac", r"\sqrt", r"\text", r"\end", r"\dots"}
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
@@ -71,6 +72,8 @@ def read_gold(answer: str) -> Answer:
     gold = Answer((answer if stated is None else stated).strip(" \n"), is_gold=True)
     if len(gold.text) > LONGEST_ANSWER:
         raise UnreadableGold(f"the gold states no answer of {LONGEST_ANSWER:,} characters or less")
+    if gold.text in _MISSING_VALUES:
+        raise UnreadableGold(f"the gold answer is {gold.text}, which marks a missing value")
     if gold.number is None and not gold.trees:
         _check_text(gold)
     return gold

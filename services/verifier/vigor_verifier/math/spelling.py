@@ -49,6 +49,7 @@ _LATEX = _rewrites(
     (r"<su([pb])>([^<]*)</su\1>", lambda m: ("^" if m[1] == "p" else "_") + f"{{{m[2]}}}"),
     # Layout, which says nothing.
     (r"\\(?:left|right)\.|\\(?:hspace|phantom|color|textcolor)\{[^{}]*\}", ""),
+    (r"\\math(?:bf|it|sf) ?\{(\([A-Z]\) ?|[A-Za-z]{3,})\}", r" \1"),
     (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),
     (r"\\\\|\\([A-Za-z]+)", lambda m: COMMANDS.get(m[1], m[0])),
     # Unlike a plain comma, these can only be separators within a number.
@@ -90,6 +91,7 @@ _NUMBERS = _rewrites(
     # `2 3/4` and `1 250 000`.
     (r"(?<![\w.^_/}])(\d+) (\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
     (r"(?<![\w.^_])(?<!frac )\d{1,3}(?: \d{3})+(?!\d)", lambda m: m[0].replace(" ", "")),
+    (r"^[0-9a-f]{2,}(?=_\{?16\}?$)", lambda m: m[0].upper()),
     # `{152}_7`, `152 (base 7)` and `152_{\text{seven}}`.
     (rf"(?:^|(?<=[ ,=]))(?:{_TEXT}|\{{)([0-9A-F]+)\}}(?=_)", r"\1"),
     (rf"(?<=\w) ?_?\{{? ?\(? ?(?:{_TEXT})?\(?(?:in )?base[ -]?\}}? ?(\w+)[ )}}]*$", _base),

@@ -63,7 +63,7 @@ SHORT_WORDS = _words("""
 ARTICLES = _words("a an the")
 LEAD_INS = _words("""
     is are was were be equals about approximately roughly exactly only just so thus hence therefore
-    option choice answer total
+    either option choice answer total
 """)
 PREPOSITIONS = _words("of by to from over under above below in on at within before after between")
 # Beside a value, each of these makes the answer something other than that value.
