@@ -28,19 +28,28 @@ def _deviation(rewards: Sequence[float], ddof: int = 0) -> float:
 
 
 class Advantage(Settings):
-    def scores(self, rewards: Sequence[float]) -> list[float]:
-        # Rounding in the mean must not give a flat group a gradient.
-        return self._of_mixed(rewards) if is_mixed(rewards) else [0.0] * len(rewards)
+    flat_groups_teach: ClassVar[bool] = False
+
+    @abstractmethod
+    def scores(self, rewards: Sequence[float]) -> list[float]: ...
 
     def left_out(self, rewards: Sequence[float]) -> int | None:
         """A rollout that only served as the baseline."""
         return None
 
+
+class Relative(Advantage):
+    """Compares a group's rollouts with each other."""
+
+    def scores(self, rewards: Sequence[float]) -> list[float]:
+        # Rounding in the mean must not give a flat group a gradient.
+        return self._of_mixed(rewards) if is_mixed(rewards) else [0.0] * len(rewards)
+
     @abstractmethod
     def _of_mixed(self, rewards: Sequence[float]) -> list[float]: ...
 
 
-class Grpo(Advantage):
+class Grpo(Relative):
     """The distance from the group's mean, in standard deviations."""
 
     name: ClassVar[str] = "grpo"
@@ -53,7 +62,7 @@ class Grpo(Advantage):
         return [distance / scale for distance in _centred(rewards)]
 
 
-class DrGrpo(Advantage):
+class DrGrpo(Relative):
     """The distance from the group's mean."""
 
     name: ClassVar[str] = "dr_grpo"
@@ -62,7 +71,7 @@ class DrGrpo(Advantage):
         return _centred(rewards)
 
 
-class Rloo(Advantage):
+class Rloo(Relative):
     """The distance from the mean of the other rollouts."""
 
     name: ClassVar[str] = "rloo"
@@ -72,7 +81,7 @@ class Rloo(Advantage):
         return [distance * scale for distance in _centred(rewards)]
 
 
-class McGrpo(Advantage):
+class McGrpo(Relative):
     """The distance from the group's median, in median absolute deviations."""
 
     name: ClassVar[str] = "mc_grpo"
@@ -95,9 +104,26 @@ class RlZvp(Grpo):
     """GRPO, except that the trainer gives a flat group's tokens advantages from their entropy."""
 
     name: ClassVar[str] = "rl_zvp"
+    flat_groups_teach: ClassVar[bool] = True
 
     alpha: float = Field(0.1, gt=0, le=10)
     """Multiplies the entropy."""
 
 
-ADVANTAGES: dict[str, type[Advantage]] = by_name(Grpo, DrGrpo, Rloo, McGrpo, RlZvp)
+class Likelihood(Advantage):
+    """The reward over the group's mean: the gradient of the logarithm of the expected reward.
+
+    With 0/1 rewards, every solved prompt weighs the same, however rare its successes, and wrong
+    rollouts need no backward pass. Negative rewards count as 0.
+    """
+
+    name: ClassVar[str] = "likelihood"
+    flat_groups_teach: ClassVar[bool] = True
+
+    def scores(self, rewards: Sequence[float]) -> list[float]:
+        gains = [max(reward, 0.0) for reward in rewards]
+        total = sum(gains)
+        return [gain / total * len(gains) if total > FLAT_WITHIN else 0.0 for gain in gains]
+
+
+ADVANTAGES: dict[str, type[Advantage]] = by_name(Grpo, DrGrpo, Rloo, McGrpo, RlZvp, Likelihood)

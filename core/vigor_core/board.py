@@ -14,9 +14,18 @@ from vigor_core.tally import Tally
 from vigor_proto.batches import Prior
 from vigor_proto.errors import VigorError
 from vigor_proto.limits import MAX_ROLLOUTS_PER_PROMPT
+from vigor_proto.stream import Outcome
 
 OPEN, CLOSING, KEPT, DROPPED, SKIPPED, ERROR = range(6)
 """A prompt's status. CLOSING is in a last round: it is kept once its rollouts are in."""
+
+OUTCOMES: dict[int, Outcome] = {
+    CLOSING: "kept",
+    KEPT: "kept",
+    DROPPED: "dropped",
+    SKIPPED: "skipped",
+    ERROR: "error",
+}
 
 
 class Board:

@@ -12,19 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from vigor_core.arrays import Floats, Ints, spans
-from vigor_core.board import CLOSING, DROPPED, ERROR, KEPT, OPEN, SKIPPED, Board
+from vigor_core.board import CLOSING, OPEN, OUTCOMES, Board
 from vigor_core.rules import Rules
 from vigor_core.table import FAILED, RewardTable
 from vigor_proto.batches import Prior
 from vigor_proto.errors import VigorError
 from vigor_proto.stream import Outcome
 
-_OUTCOMES: dict[int, Outcome] = {
-    KEPT: "kept",
-    DROPPED: "dropped",
-    SKIPPED: "skipped",
-    ERROR: "error",
-}
 _FIRST_WIDTH = 32
 
 Draw = Callable[[Ints, Ints], Floats]
@@ -160,7 +154,6 @@ class Replay:
         if self._failed:
             board.fail(np.array(list(self._failed)))
             self._failed = set()
-        board.status[ready[board.status[ready] == CLOSING]] = KEPT
         undecided = board.status[ready] == OPEN
         for prompt in ready[~undecided].tolist():
             self._close(prompt, progress)
@@ -197,7 +190,7 @@ class Replay:
             self._ready.add(prompt)
 
     def _close(self, prompt: int, progress: Progress) -> None:
-        outcome = _OUTCOMES[int(self._board.status[prompt])]
+        outcome = OUTCOMES[int(self._board.status[prompt])]
         rounds = [] if outcome == "error" else self._rounds[prompt]
         rewards = self._table.row(prompt, len(rounds)).tolist()
         audited = int(self._board.audited[prompt]) if outcome == "kept" else 0

@@ -33,7 +33,7 @@ def test_one_correct_rollout(name, settings, of_4, of_2, of_30):
         assert all(train)
 
 
-@pytest.mark.parametrize("name", ADVANTAGES)
+@pytest.mark.parametrize("name", sorted(set(ADVANTAGES) - {"likelihood"}))
 @pytest.mark.parametrize("rewards", [[1], [0.1] * 3, [0.3, 0.1 + 0.2], [1e308] * 4, [0] * 8])
 def test_a_flat_group_gets_exactly_zero(name, rewards):
     assert finish(rewards, name)[0] == [0] * len(rewards)
@@ -49,6 +49,20 @@ def test_a_flat_group_gets_exactly_zero(name, rewards):
 )
 def test_mc_grpo(rewards, advantages, train):
     assert finish(rewards, "mc_grpo") == (pytest.approx(advantages, abs=1e-4), train)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "advantages"),
+    [
+        ([1], [1]),
+        ([0, 0], [0, 0]),
+        ([0, 1, 0, 0], [0, 4, 0, 0]),
+        ([-1, 1], [0, 2]),
+        ([0.25, 0.75], [0.5, 1.5]),
+    ],
+)
+def test_likelihood(rewards, advantages):
+    assert finish(rewards, "likelihood")[0] == advantages
 
 
 def test_pods_scores_only_what_it_keeps():

@@ -93,6 +93,28 @@ def test_an_independent_prompt_waits_for_no_other():
     assert [group.prompt for group in progress.closed] == [2]
 
 
+def test_until_correct_doubles_up_to_its_limit():
+    first_correct = {"a": 0, "b": 1, "c": 2, "d": 4, "e": 6}
+    strategy = {"name": "until_correct", "max_rollouts": 6}
+    groups = play(strategy, list(first_correct), lambda name, index: index == first_correct[name])
+    assert sizes(groups) == [1, 2, 4, 6, 6]
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+def test_stopping_at_a_success_does_not_tilt_the_likelihood_gradient(p):
+    """Each correct answer weighs by its own chance, though the group's size depends on rewards."""
+    chances = {"wrong": 1 - p, "common": 0.75 * p, "rare": 0.25 * p}
+    weights = dict.fromkeys(chances, 0.0)
+    for answers in itertools.product(chances, repeat=4):
+        rewards = scripted({"a": [float(answer != "wrong") for answer in answers]})
+        strategy = {"name": "until_correct", "max_rollouts": 4}
+        group = play(strategy, ["a"], rewards, advantage={"name": "likelihood"})["a"]
+        for answer, advantage in zip(answers, group.advantages, strict=False):
+            weights[answer] += math.prod(map(chances.get, answers)) * advantage / len(group.rewards)
+    solved = 1 - (1 - p) ** 4
+    assert weights == pytest.approx({"wrong": 0, "common": 0.75 * solved, "rare": 0.25 * solved})
+
+
 def test_xrpo_example():
     strategy = {"name": "xrpo", "rollouts": 6, "rounds": 2}
     assert sizes(play(strategy, names(3), with_correct([2, 1, 0]))) == [7, 7, 4]

@@ -7,11 +7,12 @@ from vigor_core.strategies.knapsack import Knapsack
 from vigor_core.strategies.pilot_commit import PilotCommit
 from vigor_core.strategies.reinforce_ada import ReinforceAda
 from vigor_core.strategies.uniform import Uniform
+from vigor_core.strategies.until_correct import UntilCorrect
 from vigor_core.strategies.vigor import Vigor
 from vigor_core.strategies.vip import Vip
 from vigor_core.strategies.xrpo import Xrpo
 from vigor_core.strategy import Strategy
 
 BUILT_IN: dict[str, type[Strategy]] = by_name(
-    Uniform, Vigor, Dapo, ReinforceAda, Ar3po, Xrpo, PilotCommit, Vip, Knapsack
+    Uniform, Vigor, Dapo, ReinforceAda, Ar3po, Xrpo, PilotCommit, Vip, Knapsack, UntilCorrect
 )

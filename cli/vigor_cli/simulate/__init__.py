@@ -1,0 +1,1 @@
+"""`vigor simulate`: what set-ups would cost, from recorded rewards and lengths."""

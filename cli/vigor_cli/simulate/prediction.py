@@ -1,0 +1,36 @@
+"""Each set-up's mean step, with the error of that prediction."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from vigor_cli.simulate.timing import Timing
+from vigor_core import Recipe
+from vigor_core.simulation.runs import mean_work
+from vigor_core.simulation.world import World
+
+
+class Predicted(NamedTuple):
+    mean: float
+    error: float
+    """One more run would fall this near to the mean 19 times in 20."""
+
+
+def predict(
+    recipe: Recipe, worlds: Sequence[World], steps: int, timing: Timing
+) -> dict[str, Predicted]:
+    runs = [mean_work(recipe, world, steps, seed) for seed, world in enumerate(worlds)]
+    figures = {
+        "rollouts": [work.rollouts for work in runs],
+        "tokens": [work.tokens for work in runs],
+        "mixed_groups": [work.mixed_groups for work in runs],
+        "step_s": [timing.seconds(work, work.longest_rollout) for work in runs],
+        "round_by_round_s": [timing.seconds(work, work.serial_tokens) for work in runs],
+    }
+    widening = stdtrit(len(runs) - 1, 0.975) * np.sqrt(1 + 1 / len(runs))
+    return {
+        name: Predicted(float(np.mean(values)), float(widening * np.std(values, ddof=1)))
+        for name, values in figures.items()
+    }

@@ -1,0 +1,1 @@
+"""Runs set-ups on recorded pass rates, without a model. It predicts cost, not learning."""
