@@ -14,6 +14,8 @@ from pathlib import Path
 from vigor_proto import VigorError
 
 _LOG_TAIL_BYTES = 16 * 1024
+# OpenMP's idle threads spin for milliseconds, on the cores that the other children need.
+_DEFAULT_VARIABLES = {"GOMP_SPINCOUNT": "2000"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ class Family:
             try:
                 process = subprocess.Popen(
                     command,
-                    env={**os.environ, **env},
+                    env={**_DEFAULT_VARIABLES, **os.environ, **env},
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

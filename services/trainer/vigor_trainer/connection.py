@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from vigor_client import AllocatorError, Client
 from vigor_proto import Engine, VigorError
@@ -11,7 +11,7 @@ from vigor_trainer.config import Config
 
 # A first start downloads the model, and vLLM compiles for minutes. The launcher sees a crash.
 _STARTED_ENGINES_WAIT_S = 3600
-_WATCH_EVERY_S = 20
+_WATCH_EVERY_S = 15
 
 
 def wait_for_engines(config: Config, urls: Sequence[str]) -> list[Engine]:
@@ -36,24 +36,31 @@ def wait_for_engines(config: Config, urls: Sequence[str]) -> list[Engine]:
             time.sleep(0.2)
 
 
-@contextlib.contextmanager
-def watching_engines(urls: Sequence[str], warn: Callable[[str], None]) -> Iterator[None]:
-    """The allocator retries quietly until a batch's deadline, so say why a run stands still."""
-    done = threading.Event()
+class Watch:
+    """Says why a run stands still: the allocator retries quietly until the deadline."""
 
-    def watch() -> None:
+    def __init__(self, urls: Sequence[str], warn: Callable[[str], None]) -> None:
+        self.batch_id: str | None = None
+        """The batch that is being waited for."""
+        self._warn = warn
+        self._done = threading.Event()
+        threading.Thread(target=self._watch, args=(urls,), daemon=True).start()
+
+    def close(self) -> None:
+        self._done.set()
+
+    def _watch(self, urls: Sequence[str]) -> None:
+        earlier = None
         with Client(urls, patience_s=_WATCH_EVERY_S) as client:
-            while not done.wait(_WATCH_EVERY_S):
+            while not self._done.wait(_WATCH_EVERY_S):
                 with contextlib.suppress(AllocatorError):
                     for engine in client.engines():
                         if engine.state == "out":
-                            warn(_condition(engine))
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+                            self._warn(_condition(engine))
+                    now = client.progress(self.batch_id) if self.batch_id else None
+                    if now and now == earlier and now.waiting_for:
+                        self._warn(f"no rollout is finishing; waiting for {now.waiting_for}")
+                    earlier = now
 
 
 def _condition(engine: Engine) -> str:

@@ -1,8 +1,10 @@
 """Scores the policy that the engines hold on named sets of held-out prompts."""
 
 import json
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 from vigor_client import Client
 from vigor_proto import Batch, Group, Method, Prompt, Sampling, VigorError
 from vigor_trainer.config import Config
-from vigor_trainer.connection import wait_for_engines, watching_engines
+from vigor_trainer.connection import Watch, wait_for_engines
 from vigor_trainer.data import Dataset
 from vigor_trainer.display import Display, scores_text
 from vigor_trainer.inputs import Inputs
@@ -38,12 +40,13 @@ class Evaluator:
             for example in dataset.examples[: config.eval.max_prompts]
         ]
 
-    def generate(self, version: int) -> dict[str, list[Group]]:
+    def generate(self, version: int, watch: Watch) -> dict[str, list[Group]]:
         """Each set's groups. The seeds are the same each time, so that scores vary less."""
         groups: defaultdict[str, list[Group]] = defaultdict(list)
         size = max(1, _ROLLOUTS_PER_BATCH // self._config.eval.samples)
         for start in range(0, len(self._prompts), size):
             batch = self._batch(self._prompts[start : start + size], version)
+            watch.batch_id = batch.id
             for group in self._client.run(batch).groups:
                 place, _, row = group.prompt_id.partition("/")
                 groups[self._names[int(place)]].append(group.model_copy(update={"prompt_id": row}))
@@ -65,6 +68,7 @@ class Evaluator:
         config = self._config
         own = config.eval.model_dump(include=set(Sampling.model_fields), exclude_none=True)
         return Batch(
+            id=f"eval-{secrets.token_hex(8)}",
             prompts=prompts,
             seed=config.run.seed,
             min_policy_version=version,
@@ -101,8 +105,8 @@ def evaluate_once(config: Config, urls: Sequence[str], as_json: bool, output: Pa
         if not config.starts_engines:
             model = f"what the engines hold (policy version {client.policy().version})"
         display.doing("evaluating")
-        with watching_engines(urls, display.warn):
-            groups = evaluator.generate(version=0)
+        with closing(Watch(urls, display.warn)) as watch:
+            groups = evaluator.generate(version=0, watch=watch)
     scores = evaluator.metrics(groups)
     print(
         json.dumps({"model": model, **scores})

@@ -25,6 +25,9 @@ class OpenBatches:
     def batch(self, step: int) -> Batch:
         return self._open[step][0]
 
+    def warnings(self, step: int) -> list[str]:
+        return self._client.progress(self._open[step][1].id).warnings
+
     def groups(self, step: int) -> Iterator[Group]:
         return in_closing_order(self._open[step][1])
 

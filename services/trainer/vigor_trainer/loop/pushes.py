@@ -72,9 +72,9 @@ def _tolerance(config: Config, dtype: torch.dtype) -> float:
     engines_use_float32 = engine.dtype == "float32" or (
         engine.dtype == "auto" and not torch.cuda.is_available()
     )
-    # Two correct implementations differ by far more in 16 bits than in 32.
+    # In 16 bits two correct implementations differ, and this bounds the worst token, not the mean.
     exact = engines_use_float32 and dtype == torch.float32
-    return _FLOAT32_TOLERANCE if exact else config.trainer.max_logprob_gap
+    return _FLOAT32_TOLERANCE if exact else 2 * config.trainer.max_logprob_gap
 
 
 def _in_background(announce: Callable[[], Policy], after: Future[Policy] | None) -> Future[Policy]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vigor_client import Client
 from vigor_trainer.config import Config
-from vigor_trainer.connection import wait_for_engines, watching_engines
+from vigor_trainer.connection import Watch, wait_for_engines
 from vigor_trainer.display import Display
 from vigor_trainer.evaluation import Evaluator
 from vigor_trainer.inputs import Inputs, check_inputs
@@ -53,7 +53,6 @@ def _lead(config: Config, urls: Sequence[str], ranks: Ranks) -> None:
             learner.load(folder.checkpoints.folder(position.step))
         display.doing("waiting for the engines")
         wait_for_engines(config, urls)
-        stack.enter_context(watching_engines(urls, display.warn))
 
         tokenizer = inputs.tokenizer
         training = Training(
@@ -71,6 +70,7 @@ def _lead(config: Config, urls: Sequence[str], ranks: Ranks) -> None:
                 folder, display, sinks, tokenizer, config.logging.samples, length.steps
             ),
             display=display,
+            watch=stack.enter_context(closing(Watch(urls, display.warn))),
         )
         training.run()
         training.batches.close()

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from vigor_client import BatchRestarted, Client
 from vigor_proto import Group, Summary
 from vigor_trainer.config import Config
+from vigor_trainer.connection import Watch
 from vigor_trainer.display import Display
 from vigor_trainer.evaluation import Evaluator
 from vigor_trainer.loop.batches import OpenBatches, check_errors, check_versions
@@ -31,6 +32,7 @@ class Training:
     checkpoints: Checkpoints
     recorder: Recorder
     display: Display
+    watch: Watch
 
     def run(self) -> None:
         self._begin()
@@ -63,6 +65,8 @@ class Training:
             for ahead in filter(self.length.includes, range(step, step + lag + 1)):
                 if ahead not in self.batches:
                     self.batches.submit(self.feed.batch(ahead, self.pushes.run))
+            if step == 1:
+                self.display.warn(*self.batches.warnings(step))
             groups, summary = self._generate_and_accumulate(step, clock)
         self.display.warn(*check_errors(groups, self.config.batch.max_error_share))
         self.display.doing(f"step {step}: training")
@@ -92,6 +96,7 @@ class Training:
         batch = self.batches.batch(step)
         prompts = {prompt.id: prompt for prompt in batch.prompts}
         self.display.doing(f"step {step}: generating")
+        self.watch.batch_id = batch.id
         arriving = self.batches.groups(step)
         if self.config.engine.colocate:
             arriving = iter(list(arriving))
@@ -118,7 +123,7 @@ class Training:
         self.display.doing("evaluating")
         with clock("eval"):
             self.pushes.wait_for(self.position.step)
-            return self.evaluator.metrics(self.evaluator.generate(self.position.step))
+            return self.evaluator.metrics(self.evaluator.generate(self.position.step, self.watch))
 
     def _stage_checkpoint(self, clock: Stopwatch) -> None:
         self.display.doing("saving a checkpoint")
