@@ -28,11 +28,12 @@ def endless(n):
 def test_answers_past_the_cpu_limit_are_killed_and_their_neighbours_score(strict):
     before = strict.metric(RESTARTS)
     first, *others = strict.verify(
-        math_item("x", endless(0), boxed("x"), boxed("2x")),
+        math_item("x", endless(0), boxed("x"), boxed("2x"), endless(0)),
         *(math_item("x", endless(n)) for n in (1, 2)),
     )
-    assert [verdict["reward"] for verdict in first] == [0, 1, 0]
+    assert [verdict["reward"] for verdict in first] == [0, 1, 0, 0]
     assert all("CPU time" in verdicts[0]["detail"] for verdicts in (first, *others))
+    # The first item loses a worker together and one alone; its repeat is not judged again.
     wait_until(lambda: strict.metric(RESTARTS) == before + 4, "the restarts to be counted")
     wait_until(lambda: len(strict.math_workers()) == 2, "the workers to be replaced")
 

@@ -126,7 +126,7 @@ class _AnswerParser(ExpressionParser):
         words = self._words()
         if not words:
             return self._chain()
-        phrase = " ".join(word for word in words if word not in ARTICLES)
+        phrase = " ".join(word for word in words if word not in ARTICLES) or words[0]
         if self.accept(":", "="):
             if QUALIFIERS & set(words):
                 raise Unparsable

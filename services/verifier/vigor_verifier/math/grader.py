@@ -133,9 +133,9 @@ def _spelled(tokens: list[Token], as_prose: bool) -> str:
     for kind, text in tokens:
         if kind in ("number", "numeral") or text[0] == "\\":
             parts.append(f" {text} ")
-        elif kind == "word" and len(text) <= 3 and parts and parts[-1][-1] == " ":
+        elif kind != "mark" and len(text) <= 3 and parts and parts[-1][-1] == " ":
             parts.append(text)  # A unit's symbol: mW is not MW.
-        elif kind != "word" or text.lower() not in ARTICLES:
+        elif kind != "word" or text.lower() not in ARTICLES or len(tokens) == 1:
             parts.append(text.casefold() if as_prose else text)
     return re.sub(r"\{( [\d.]+ |\w)\}", r"\1", "".join(parts))
 

@@ -10,7 +10,7 @@ DEGREE = Node("measure", text="degree^1")
 _POWER_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWER_AFTER = {"squared": 2, "cubed": 3}
 _COMPOUNDS = {"mph": ["mi", "/", "h"], "kph": ["km", "/", "h"]}
-_SAYS_NOTHING = ARTICLES | {"unit", "st", "nd", "rd", "th", "of", "each", "total"}
+_SAYS_NOTHING = ARTICLES | {"unit", "th", "of", "each", "total"}
 
 
 def with_unit(value: Node, words: list[str]) -> Node:
