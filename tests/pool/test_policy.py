@@ -342,3 +342,16 @@ async def test_an_engine_that_freezes_during_a_push_does_not_hold_it_up(engine, 
     frozen.broken_routes = {}
     await allocator.sees("ready", frozen)
     assert frozen.weights == "/w/1"
+
+
+@pytest.mark.parametrize(("device", "status"), [("cpu", 200), ("cuda", 409)])
+async def test_sglang_is_not_asked_for_memory_that_it_cannot_free(engine, replica, device, status):
+    sim = await engine("sglang")
+    sim.server_info = {"device": device, "enable_memory_saver": False}
+    allocator = await replica(sim)
+    reply = await allocator.http.post("/v1/engines/sleep")
+    assert reply.status_code == status
+    assert ("--enable-memory-saver" in reply.text) == (device == "cuda")
+    await allocator.http.post("/v1/engines/wake")
+    assert await allocator.generate()
+    assert not any("memory" in path for path in paths(sim))

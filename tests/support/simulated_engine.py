@@ -59,6 +59,7 @@ class SimulatedEngine:
         self.broken_routes = {}
         """A status for each path that should fail, or `hang` until it is removed."""
         self.logprobs_mode = "processed_logprobs"
+        self.server_info = {"device": "cuda", "enable_memory_saver": True}
         self.garbles_loads = False
         self.forgets_asleep = False
         self.requests = collections.deque(maxlen=None if keeps_requests else 0)
@@ -190,6 +191,7 @@ class SimulatedEngine:
                 "model_path": self.weights,
                 "tokenizer_path": self._launch_weights,
             },
+            "/server_info": lambda _: self.server_info,
             "/ready": lambda _: web.Response(status=200 if self._unpaused.is_set() else 503),
             "/pause_generation": lambda _: self._unpaused.clear(),
             "/continue_generation": lambda _: self._unpaused.set(),

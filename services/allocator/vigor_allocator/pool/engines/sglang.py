@@ -60,6 +60,13 @@ class _Scores(msgspec.Struct):
     meta_info: _ScoresMeta
 
 
+class _ServerInfo(msgspec.Struct):
+    """No more of it than this: the reply also holds the server's API keys."""
+
+    device: str
+    enable_memory_saver: bool
+
+
 class ModelInfo(msgspec.Struct):
     weight_version: str
     model_path: str | None = None
@@ -175,7 +182,19 @@ class Sglang(Adapter):
         await self.endpoint.command("/end_weight_update", {})
 
     async def sleep(self) -> None:
-        await self.endpoint.command("/release_memory_occupation", {})
+        if await self._has_memory_to_free():
+            await self.endpoint.command("/release_memory_occupation", {})
 
     async def wake(self) -> None:
-        await self.endpoint.command("/resume_memory_occupation", {})
+        if await self._has_memory_to_free():
+            await self.endpoint.command("/resume_memory_occupation", {})
+
+    async def _has_memory_to_free(self) -> bool:
+        """On a CPU these calls kill it. Without its memory saver they answer 200 and do nothing."""
+        server = decode(await self.endpoint.ask("/server_info"), _ServerInfo)
+        if server.device == "cpu":
+            return False
+        if not server.enable_memory_saver:
+            flags = "--enable-memory-saver --enable-weights-cpu-backup"
+            raise EngineFault("refused", f"it frees no memory unless it is started with {flags}")
+        return True
