@@ -23,7 +23,8 @@ def spans(starts: Ints, counts: Ints) -> Ints:
     """`range(start, start + count)` for each pair, end to end."""
     ends = counts.cumsum()
     total = ends[-1] if len(ends) else 0
-    return np.arange(total) + (starts - ends + counts).repeat(counts)
+    positions: Ints = np.arange(total) + (starts - ends + counts).repeat(counts)
+    return positions
 
 
 def ranking(scores: Floats, tie_keys: Ints) -> Ints:

@@ -71,7 +71,7 @@ class Board:
             rewards=rewards,
         )
         decision = self._rules.strategy.next_round(tally)
-        more = np.zeros(len(prompts), np.int64) + decision.more
+        more: Ints = np.zeros(len(prompts), np.int64) + decision.more
         self._check(tally, more)
         # Failed prompts leave their budget to the others, but only up to the limit on a group.
         more = np.minimum(more, MAX_ROLLOUTS_PER_PROMPT - size)

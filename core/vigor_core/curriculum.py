@@ -79,7 +79,7 @@ class Curriculum:
             self._recipe.selector.observe(self._pool(step), correct)
             self._priors.observe(correct)
         for visit in ordered:
-            self._remember_successes(visit, [r for r in visit.rewards if r >= threshold])
+            self._remember_successes(visit, [float(r) for r in visit.rewards if r >= threshold])
         self._stream.put_back([v.id for v in ordered if self._returns(v, correct.get(v.id, []))])
 
     def finish(self, step: int, visit: Visit) -> tuple[list[float], list[bool]] | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from vigor_core.advantages import Likelihood
 from vigor_core.revisits import REUSES, TEMPERATURES, Erpo, ResponseReuse
 from vigor_core.rules import Rules
 from vigor_core.selectors import SELECTORS
@@ -57,6 +58,8 @@ class Recipe:
             raise refusal("filter.keep", cause)
         if self.reuse and strategy.drops_flat_groups:
             raise refusal("reuse", f"it mends all-wrong groups, which {strategy.name} drops")
+        if self.reuse and isinstance(self.rules.advantage, Likelihood):
+            raise refusal("reuse", "it only scores wrong rollouts, which likelihood leaves at 0")
         if self.reuse and isinstance(strategy, Budgeted) and strategy.budget:
             raise refusal("reuse", "it takes rollouts out of training, so no budget can be exact")
         if self.temperature and self.temperature.max_temperature <= self.base_temperature:

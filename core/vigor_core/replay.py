@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vigor_core.arrays import Floats, Ints, spans
+from vigor_core.arrays import Bools, Floats, Ints, spans
 from vigor_core.board import CLOSING, OPEN, OUTCOMES, Board
 from vigor_core.rules import Rules
 from vigor_core.table import FAILED, RewardTable
@@ -150,11 +150,12 @@ class Replay:
     def _take_ready(self, progress: Progress) -> Ints:
         """Close what has failed or ended its last round. The rest await a decision."""
         board = self._board
-        ready, self._ready = np.array(sorted(self._ready)), set()
+        ready: Ints = np.array(sorted(self._ready))
+        self._ready = set()
         if self._failed:
             board.fail(np.array(list(self._failed)))
             self._failed = set()
-        undecided = board.status[ready] == OPEN
+        undecided: Bools = board.status[ready] == OPEN
         for prompt in ready[~undecided].tolist():
             self._close(prompt, progress)
         return ready[undecided]

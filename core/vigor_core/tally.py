@@ -51,7 +51,8 @@ class Tally:
         # Measured from each group's least reward, sums of 0/1 rewards are exact.
         above = rewards - self._each(np.minimum, rewards).repeat(self.size)
         total, squares = self._each(np.add, above), self._each(np.add, above * above)
-        return np.maximum(self.size * squares - total**2, 0) / np.maximum(self.size, 1) ** 2
+        scaled: Floats = np.maximum(self.size * squares - total**2, 0)
+        return scaled / np.maximum(self.size, 1) ** 2
 
     @cached_property
     def mixed(self) -> Bools:

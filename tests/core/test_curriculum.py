@@ -69,6 +69,14 @@ def test_thompson_decays_by_visit():
     assert state.records["a"] == pytest.approx([10.1, 3.5])
 
 
+def test_thompson_scores_by_the_posterior(monkeypatch):
+    monkeypatch.setattr(Pool, "best", lambda _, ids, scores, count: scores)
+    for counts, expected in (((10.1, 3.5), 0.1862), ((0, 0), 0.125), ((0, 8), 0.0472)):
+        state = pool(names(20_000))
+        state.records.update(dict.fromkeys(names(20_000), counts))
+        assert Thompson().select(state, 5000).mean() == pytest.approx(expected, abs=2e-3)
+
+
 def test_greso_skips_by_the_length_of_the_run():
     state, greso = pool(), Greso()
     chances = []

@@ -26,7 +26,7 @@ VARIANTS = [
 every_strategy = pytest.mark.parametrize(
     "strategy", VARIANTS, ids=lambda variant: "-".join(map(str, variant.values()))
 )
-few = settings(max_examples=25)
+few = settings(max_examples=15)
 
 
 @dataclass

@@ -73,6 +73,7 @@ def test_bad_strategy_settings_are_refused_with_the_field(strategy, message):
         ({"strategy": {"name": "reinforce_ada"}, "filter": PODS}, "filter"),
         ({"strategy": {"name": "reinforce_ada"}, "advantage": {"name": "rloo"}}, "advantage"),
         ({"strategy": {"name": "dapo"}, "advantage": {"name": "rl_zvp"}}, "advantage"),
+        ({"advantage": {"name": "likelihood"}, "reuse": {"name": "ar3po"}}, "reuse"),
         ({"strategy": {"name": "dapo"}, "reuse": {"name": "ar3po"}}, "reuse"),
         ({"strategy": {"name": "vigor", "budget": 128}, "reuse": {"name": "ar3po"}}, "reuse"),
         ({"strategy": {"name": "vigor", "budget": 128}, "filter": PODS}, "strategy.budget"),

@@ -1,20 +1,21 @@
 import json
 import random
+import shutil
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.plans import names
+from tests.support.processes import ROOT
 from tests.support.shared_data import public_file
 from vigor_cli.main import main
 from vigor_core import Recipe, allocate, is_mixed
 from vigor_core.simulation.runs import mean_work
-from vigor_core.simulation.world import Observation, Recording, worlds
+from vigor_core.simulation.world import Observation, Recording, World, worlds
 from vigor_proto.batches import Allocation
 
-DEMO = Path(__file__).parents[1] / "fixtures" / "simulate"
+DEMO = ROOT / "tests/fixtures/simulate"
 
 
 @pytest.fixture
@@ -86,6 +87,15 @@ def test_partial_rewards_that_never_succeed_still_count_as_mixed():
     assert mean_work(recipe, world, steps=4, seed=0).mixed_groups > 15
 
 
+def test_a_known_pass_rate_gives_the_binomial_share_of_mixed_groups():
+    recording = Recording([Observation(name, 0, [0, 1], [5, 5]) for name in names(4000)], 1.0)
+    world = World(recording, np.arange(4000)[None], np.full((1, 4000), 0.1))
+    recipe = Recipe.of(Allocation(strategy={"name": "uniform"}), 4000)
+    assert mean_work(recipe, world, 1, seed=0).mixed_groups / 4000 == pytest.approx(
+        0.5695, abs=0.02
+    )
+
+
 def test_every_method_is_shown_by_default_even_for_one_prompt(capsys, tmp_path):
     trace = tmp_path / "trace.jsonl"
     trace.write_text('{"id": "a", "rewards": [1, 0]}\r\n\r\n{"id": "cut sh', encoding="utf-16")
@@ -133,3 +143,13 @@ def test_it_predicts_a_real_run_of_the_demo(simulate):
     found = simulate(path, "vigor", flags=["--steps=12"])["variants"]["vigor"]
     assert within_error(found["rollouts"], rollouts)
     assert within_error(found["mixed_groups"], mixed)
+
+
+def test_speeds_are_fitted_to_a_runs_own_steps(simulate, tmp_path):
+    prompts = [{"id": n, "rewards": [0, 1] * 20, "lengths": [10] * 40} for n in range(16)]
+    write_rows(tmp_path / "history.jsonl", [{"step": 1, "prompts": prompts}])
+    step = {"step": 1, "step_s": 10, "time": {"generate": 3, "train": 5, "push": 2}}
+    write_rows(tmp_path / "metrics.jsonl", [{"step": 0, "time": {"eval": 99}}, step])
+    shutil.copy(ROOT / "configs/quickstart.toml", tmp_path / "config.toml")
+    found = simulate(tmp_path, "same: strategy.name=uniform strategy.rollouts=40")["variants"]
+    assert found["same"]["step_s"]["mean"] == pytest.approx(10)

@@ -23,7 +23,8 @@ class Chains(NamedTuple):
     """[prompt, state]"""
 
     def transitions(self) -> Floats:
-        return self.counts / self.counts.sum(axis=1, keepdims=True)
+        chances: Floats = self.counts / self.counts.sum(axis=1, keepdims=True)
+        return chances
 
     def prediction(self) -> Floats:
         predicted: Floats = np.einsum("ptf,pf->pt", self.transitions(), self.belief)

@@ -139,7 +139,8 @@ def _pass_rates(
     levels = [
         np.searchsorted(edges[:-1], rank[seen]) for edges, seen in zip(below, observed, strict=True)
     ]
-    return PASS_RATES[np.stack(levels)]
+    rates: Floats = PASS_RATES[np.stack(levels)]
+    return rates
 
 
 def _shares(weights: Floats) -> Floats:

@@ -1,0 +1,67 @@
+import shlex
+import shutil
+import tomllib
+from importlib.metadata import EntryPoint
+
+import pytest
+
+from tests.support.docs import examples
+from tests.support.plans import scripted
+from tests.support.processes import ROOT
+from vigor_cli.main import main
+from vigor_core import Recipe, Replay, Rules
+from vigor_core.advantages import ADVANTAGES, Grpo
+from vigor_core.filters import FILTERS
+from vigor_core.registry import ENTRY_POINT_GROUP
+from vigor_core.revisits import REUSES, TEMPERATURES
+from vigor_core.selectors import SELECTORS
+from vigor_core.strategies import BUILT_IN
+from vigor_proto import Method
+from vigor_proto.batches import Allocation
+
+
+@pytest.mark.parametrize("kinds", [BUILT_IN, SELECTORS, ADVANTAGES, FILTERS, TEMPERATURES, REUSES])
+def test_every_method_has_a_row_that_names_all_its_settings(kinds):
+    lines = (ROOT / "docs/strategies.md").read_text().splitlines()
+    for name, kind in kinds.items():
+        rows = [line for line in lines if f"| `{name}` |" in line]
+        assert any(all(f"`{key}`" in row for key in kind.model_fields) for row in rows), name
+
+
+def test_the_library_example_runs():
+    namespace = {}
+    exec(examples("docs/strategies.md", "python")[0], namespace)
+    assert len(namespace["groups"]) == 16
+
+
+def test_the_plugin_example_gives_flat_groups_a_second_chance():
+    namespace = {"__name__": "my_package"}
+    exec(examples("docs/strategies.md", "python")[1], namespace)
+    project = tomllib.loads(examples("docs/strategies.md", "toml")[1])["project"]
+    ((name, target),) = project["entry-points"][ENTRY_POINT_GROUP].items()
+    kind = namespace[EntryPoint(name, target, ENTRY_POINT_GROUP).attr]
+    assert kind.name == name
+    replay, reward = Replay(Rules(kind(), Grpo()), "ab"), scripted([[1], [0]])
+    while needed := replay.advance().needed:
+        for prompt, index, _ in needed:
+            replay.record(prompt, index, reward(prompt, index))
+    assert replay.done
+    assert replay.sizes.tolist() == [4, 8]
+
+
+def test_the_config_example_is_valid():
+    sections = tomllib.loads(examples("docs/strategies.md", "toml")[0])
+    recipe = Recipe.of(
+        Allocation(strategy=sections["strategy"]), 16, selector=Method(**sections["selector"])
+    )
+    assert recipe.rules.cost(16).largest_group == 8
+
+
+def test_the_simulate_examples_run_on_a_run_of_the_demo(tmp_path, capsys):
+    shutil.copy(ROOT / "tests/fixtures/simulate/demo-vigor.jsonl", tmp_path / "history.jsonl")
+    shutil.copy(ROOT / "configs/quickstart.toml", tmp_path / "config.toml")
+    for line in examples("docs/simulate.md", "sh")[0].splitlines():
+        arguments = shlex.split(line.replace("runs/quickstart", str(tmp_path)))[1:]
+        assert main([*arguments, "--repeats=3", "--steps=3"]) == 0
+    shown = capsys.readouterr().out
+    assert "recorded" in shown and "wide" in shown
