@@ -183,7 +183,7 @@ async def test_logs_carry_the_batch_id(api, caplog):
     [
         "run.slots.Slots._keep",
         "run.allocation.Allocation._record",
-        "run.lookahead.Lookahead.likely_sizes",
+        "run.slots.Slots.guess",
         "run.writer.Writer._seal",
         "run.owner.Owner._obstacle",
         "grading.grader.Grader._take",

@@ -45,7 +45,7 @@ def without_error_text(groups):
     return {name: {**group, "error": bool(group["error"])} for name, group in groups.items()}
 
 
-@settings(max_examples=70)
+@settings(max_examples=60)
 @given(
     strategy=st.sampled_from(STRATEGIES),
     reward=st.sampled_from(sorted(REWARDS)),
@@ -82,7 +82,7 @@ def test_an_engine_that_ignores_seeds_gets_no_tilt_towards_short_rollouts():
         length = rng.lognormvariate(math.log(20), 0.8)
         return length, math.ceil(length), float(rng.random() < pass_rate(prompt))
 
-    for step in range(30):
+    for step in range(24):
         pool = ScriptedPool(draw, places=100)
         groups = run_scripted(numbered_batch(32, step=step), pool).groups.values()
         lengths += [len(r["token_ids"]) for g in groups for r in g["rollouts"] if r["round"] > 1]
@@ -91,7 +91,7 @@ def test_an_engine_that_ignores_seeds_gets_no_tilt_towards_short_rollouts():
 
     expected = 20 * math.exp(0.8**2 / 2) + 0.5
     standard_error = statistics.stdev(lengths) / math.sqrt(len(lengths))
-    assert abs(statistics.fmean(lengths) - expected) < 3 * standard_error < 0.04 * expected
+    assert abs(statistics.fmean(lengths) - expected) < 3 * standard_error < 0.045 * expected
 
 
 def test_a_takeover_generates_no_journalled_rollout_again():

@@ -28,7 +28,7 @@ class FakeVerifier:
         self.calls = collections.deque(maxlen=10_000)
         self.keys = set()
         self.test_sets = {}
-        self.running = 0
+        self.running = self.received = 0
         self.is_frozen = False
         self.gate = asyncio.Event()
         """Clear it to hold every call open."""
@@ -62,10 +62,12 @@ class FakeVerifier:
         if request.method == "PUT":
             self.test_sets[request.path.rpartition("/")[2]] = body
             return web.Response(status=204)
+        items = json.loads(body)["items"]
         self.running += 1
+        self.received += sum(len(item["completions"]) for item in items)
         try:
             await self.gate.wait()
-            return self._verify(json.loads(body)["items"])
+            return self._verify(items)
         finally:
             self.running -= 1
 

@@ -137,12 +137,6 @@ async def own_once(journal, pool, *, lookahead=True, seconds=None):
         await journal.release(lease)
 
 
-async def read_lines(journal):
-    feed = Feed(journal, await journal.state("batch"), after=0)
-    body = b"".join([chunk async for chunk in feed.chunks()])
-    return [json.loads(line) for line in body.splitlines()]
-
-
 def run_scripted(batch, pool, *, lookahead=True, owners_die_after=()):
     """The groups by prompt id, the summary, and the virtual seconds that the batch took."""
 
@@ -153,11 +147,13 @@ def run_scripted(batch, pool, *, lookahead=True, owners_die_after=()):
             if await journal.is_open("batch"):
                 await own_once(journal, pool, lookahead=lookahead, seconds=seconds)
         assert not await journal.is_open("batch")
-        *groups, summary = await read_lines(journal)
+        chunks = [chunk async for chunk in Feed(journal, await journal.state("batch"), 0).chunks()]
+        *groups, summary = map(json.loads, b"".join(chunks).splitlines())
         assert [group.pop("seq") for group in groups] == [*range(1, len(batch["prompts"]) + 1)]
         return SimpleNamespace(
             groups={group["prompt_id"]: group for group in groups},
             summary=summary,
+            chunk_sizes=[len(chunk) for chunk in chunks],
             seconds=asyncio.get_running_loop().time(),
         )
 

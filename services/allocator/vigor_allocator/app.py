@@ -1,8 +1,9 @@
 """Puts the allocator together."""
 
 import contextlib
+import gc
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
@@ -22,6 +23,22 @@ from vigor_allocator.scheduler import Scheduler
 from vigor_allocator.settings import Settings
 from vigor_proto import Batch, PlanRequest
 from vigor_service.app import create_app
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Requests in flight live long enough for the default collector to scan each several times,
+    which took a fifth of the allocator's CPU."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def build_app(settings: Settings) -> FastAPI:
@@ -55,7 +72,8 @@ def build_app(settings: Settings) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         connection = redis or contextlib.nullcontext()
         async with connection, pool.running(), verifiers.connected(), scheduler.running():
-            yield
+            with _rare_collections():
+                yield
 
     async def why_unready() -> str | None:
         return scheduler.journal_failure or pool.why_unready()

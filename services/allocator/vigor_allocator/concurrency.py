@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,3 +44,14 @@ async def in_pieces(items: Sequence[T], size: int = _PIECE) -> AsyncIterator[Seq
         if start:
             await asyncio.sleep(0)
         yield items[start : start + size]
+
+
+async def by_weight(items: Iterable[T], weigh: Callable[[T], int], most: int) -> AsyncIterator[T]:
+    """Lets other tasks run each time that the items given so far weigh `most`."""
+    weight = 0
+    for item in items:
+        if weight >= most:
+            await asyncio.sleep(0)
+            weight = 0
+        weight += weigh(item)
+        yield item

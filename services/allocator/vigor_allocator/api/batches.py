@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
 
 from vigor_allocator.api.bodies import json_body, raw_body
 from vigor_allocator.api.feed import Feed
 from vigor_allocator.api.intake import Submission, read_submission
+from vigor_allocator.api.ndjson import Ndjson
 from vigor_allocator.concurrency import in_pieces
 from vigor_allocator.journal import records
 from vigor_allocator.journal.store import JournalFull, JournalUnavailable, State, gone
@@ -29,10 +28,6 @@ from vigor_service.problems import ProblemError
 _log = logging.getLogger(__name__)
 
 
-class _Ndjson(StreamingResponse):
-    media_type = "application/x-ndjson"
-
-
 class BatchRoutes:
     def __init__(self, settings: Settings, services: Services, scheduler: Scheduler) -> None:
         self._settings = settings
@@ -40,8 +35,8 @@ class BatchRoutes:
         self._services = services
         self._scheduler = scheduler
         self._parsing = asyncio.Semaphore(2)
-        self._streams = 0
-        services.metrics.streams.set_function(lambda: self._streams)
+        self._streams: set[Ndjson] = set()
+        services.metrics.streams.set_function(lambda: len(self._streams))
 
     def router(self) -> APIRouter:
         router = api_router("/v1/batches")
@@ -51,7 +46,7 @@ class BatchRoutes:
         )
         router.get("/{id}")(self.progress)
         router.delete("/{id}")(self.cancel)
-        router.get("/{id}/groups", response_class=_Ndjson)(self.groups)
+        router.get("/{id}/groups", response_class=Ndjson, status_code=200)(self.groups)
         router.post("/{id}/rewards", status_code=204)(self.rewards)
         return router
 
@@ -107,7 +102,7 @@ class BatchRoutes:
         id: str,
         after: Annotated[int, Query(ge=0, lt=2**31, description="The last `seq` read.")] = 0,
         attempt: Annotated[str | None, Query(description="410 unless it is current.")] = None,
-    ) -> _Ndjson:
+    ) -> Ndjson:
         """A line for each group as it becomes final, and then a summary.
 
         Tasks of type `external` add `reward_request` lines. Skip any other `type`, such as `ping`.
@@ -116,20 +111,10 @@ class BatchRoutes:
         state = await self._find(id, attempt)
         if attempt is not None and after > state.groups:
             raise gone(id)
-        if self._streams >= self._settings.max_streams:
-            detail = f"{self._streams} streams are open already (--max-streams)"
+        if len(self._streams) >= self._settings.max_streams:
+            detail = f"{len(self._streams)} streams are open already (--max-streams)"
             raise ProblemError(429, detail, retry_after_s=1)
-        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return _Ndjson(self._counted(Feed(self._journal, state, after)), headers=headers)
-
-    async def _counted(self, feed: Feed) -> AsyncGenerator[bytes]:
-        self._streams += 1
-        try:
-            async with contextlib.aclosing(feed.chunks()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        finally:
-            self._streams -= 1
+        return Ndjson(Feed(self._journal, state, after).chunks(), self._streams)
 
     async def rewards(self, id: str, body: ExternalRewards) -> None:
         """Answers `reward_request` lines. A rollout's first reward stands."""

@@ -4,7 +4,6 @@ It reads no further ahead than it has sent, so a slow reader costs one page and 
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from functools import partial
@@ -15,7 +14,7 @@ import msgspec
 from vigor_allocator.concurrency import wait_at_most
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Ask, Member, StoredGroup, StoredPrompt, StoredRollout
-from vigor_allocator.journal.store import BatchGone, Journal, JournalUnavailable, State, gone
+from vigor_allocator.journal.store import Journal, State, gone
 from vigor_proto import Summary
 
 _PAGE = 128
@@ -48,18 +47,6 @@ class Feed:
         self._asks = 0
 
     async def chunks(self) -> AsyncGenerator[bytes]:
-        """Ends without a summary if the journal fails. The reader's next request learns why."""
-        chunk = b"\n"
-        try:
-            async with contextlib.aclosing(self._follow()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        except (BatchGone, JournalUnavailable):
-            # Only a broken connection tells a reader that its last line is not whole.
-            if not chunk.endswith(b"\n"):
-                raise
-
-    async def _follow(self) -> AsyncGenerator[bytes]:
         sent_at = time.monotonic()
         with self._journal.bell.listen("readers", self._batch[0]) as news:
             while True:

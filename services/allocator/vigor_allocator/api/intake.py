@@ -5,14 +5,13 @@ would hold the interpreter's lock for seconds.
 """
 
 import hashlib
-import struct
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
+from pydantic import BaseModel
 
 from vigor_allocator.api.bodies import invalid, validated
 from vigor_allocator.journal import records
@@ -46,7 +45,7 @@ def read_submission(body: bytes, journal_bytes: int) -> Submission:
     given = {name: getattr(first, name) for name in BatchSettings.model_fields}
     settings = BatchSettings.model_validate(given | rules.resolved())
     settings_json = settings.model_dump_json().encode()
-    contents = _Contents(settings_json)
+    contents = _Contents(settings)
     for prompt in prompts:
         contents.add(prompt)
     try:
@@ -89,9 +88,8 @@ def _split(body: bytes) -> tuple[Batch, Iterator[Prompt]]:
 
 
 class _Contents:
-    def __init__(self, settings_json: bytes) -> None:
-        self.digest = hashlib.sha256(settings_json)
-        """Of what the body means, so that its spacing and the order of its keys do not count."""
+    def __init__(self, settings: BatchSettings) -> None:
+        self.digest = hashlib.sha256(_meaning(settings))
         self.ids: list[str] = []
         self.blobs: dict[str, bytes] = {}
         self.inline_test_sets: dict[str, bytes] = {}
@@ -101,14 +99,13 @@ class _Contents:
     def add(self, prompt: Prompt) -> None:
         if isinstance(prompt.task, CodeTask):
             self._name_large_tests(prompt.task)
-        fields = prompt.model_dump()
-        self.digest.update(msgspec.json.encode(fields, order="sorted"))
+        self.digest.update(_meaning(prompt))
         position, (tokens, flaw) = len(self.ids), _packed(prompt.token_ids)
         self.ids.append(prompt.id)
         self.needs_verifier |= prompt.task.type != "external"
         echo = StoredPrompt(prompt.id, msgspec.json.encode(prompt.metadata), tokens)
         self.blobs[records.prompt_blob(position)] = records.encode(echo)
-        self.blobs[records.task_blob(position)] = records.encode(_task(prompt, fields, flaw))
+        self.blobs[records.task_blob(position)] = records.encode(_task(prompt, flaw))
 
     def _name_large_tests(self, task: CodeTask) -> None:
         if len(body := task.tests.model_dump_json().encode()) > _LARGEST_INLINE_TESTS:
@@ -118,16 +115,22 @@ class _Contents:
             self.named_test_sets.add(task.tests.sha256)
 
 
+def _meaning(model: BaseModel) -> bytes:
+    """The same however keys are ordered, and whether or not defaults are spelt out."""
+    return msgspec.json.encode(model.model_dump(exclude_defaults=True), order="sorted")
+
+
 def _packed(token_ids: list[int] | None) -> tuple[bytes | None, str | None]:
     if token_ids is None:
         return None, None
     try:
         return records.pack_tokens(token_ids), None
-    except struct.error:
+    except OverflowError:
         return None, "a token id is outside the vocabulary: it does not fit in 32 bits"
 
 
-def _task(prompt: Prompt, fields: Mapping[str, Any], flaw: str | None) -> StoredTask:
+def _task(prompt: Prompt, flaw: str | None) -> StoredTask:
+    fields = prompt.model_dump(include={"task", "messages"})
     return StoredTask(
         task=msgspec.json.encode(fields["task"]),
         type=prompt.task.type,

@@ -4,11 +4,12 @@ Records are MessagePack arrays, so a new field goes last and has a default. Any 
 raises `FORMAT`.
 """
 
-import struct
+from array import array
 from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from vigor_proto.stream import Outcome
 
@@ -161,25 +162,26 @@ def ask_blob(prompt_id: str, index: int) -> str:
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(token_ids)}i", *token_ids)
+    """Raises `OverflowError` for one that does not fit."""
+    return np.asarray(array("i", token_ids), "<i4").tobytes()
 
 
-def unpack_tokens(packed: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(packed) // 4}i", packed)
+def unpack_tokens(packed: bytes) -> list[int]:
+    token_ids: list[int] = np.frombuffer(packed, "<i4").tolist()
+    return token_ids
 
 
 def pack_logprobs(logprobs: Sequence[float]) -> bytes:
     """Four bytes each where that loses nothing, as with every real engine. Otherwise eight."""
-    singles = struct.Struct(f"<{len(logprobs)}f")
-    try:
-        packed = singles.pack(*logprobs)
-        if singles.unpack(packed) == tuple(logprobs):
-            return packed
-    except OverflowError:
-        pass
-    return struct.pack(f"<{len(logprobs)}d", *logprobs)
+    doubles = array("d", logprobs)
+    with np.errstate(over="ignore"):
+        singles = np.asarray(doubles, "<f4")
+    if singles.astype(float).tobytes() == doubles.tobytes():
+        return singles.tobytes()
+    return np.asarray(doubles, "<f8").tobytes()
 
 
-def unpack_logprobs(rollout: StoredRollout) -> tuple[float, ...]:
-    width = "f" if len(rollout.logprobs) == len(rollout.tokens) else "d"
-    return struct.unpack(f"<{len(rollout.tokens) // 4}{width}", rollout.logprobs)
+def unpack_logprobs(rollout: StoredRollout) -> list[float]:
+    kind = "<f4" if len(rollout.logprobs) == len(rollout.tokens) else "<f8"
+    logprobs: list[float] = np.frombuffer(rollout.logprobs, kind).tolist()
+    return logprobs

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -58,6 +57,10 @@ def _reaching_redis() -> Iterator[None]:
         yield
     except (RedisError, OSError) as error:
         raise JournalUnavailable(f"Redis is unavailable: {error}") from error
+
+
+def _flat(blobs: dict[str, bytes]) -> list[bytes | str]:
+    return [part for name, blob in blobs.items() for part in (name.encode(), blob)]
 
 
 def _state(batch_id: str, fields: list[Any]) -> State | None:
@@ -119,7 +122,7 @@ class RedisJournal(Journal):
     async def accept(self, batch: NewBatch) -> State:
         verdict, detail = await self._call(
             "accept",
-            [batch.header, encode(Tally()), *chain.from_iterable(batch.blobs.items())],
+            [batch.header, encode(Tally()), *_flat(batch.blobs)],
             id=batch.id,
             attempt=batch.attempt,
             digest=batch.digest,
@@ -174,7 +177,7 @@ class RedisJournal(Journal):
         await self._call("release", id=lease.id, attempt=lease.attempt, fence=lease.fence)
 
     async def commit(self, lease: Lease, commit: Commit) -> int:
-        blobs = chain.from_iterable(commit.blobs.items())
+        blobs = _flat(commit.blobs)
         size = await self._call(
             "commit",
             [commit.tally, commit.events, *commit.groups, *commit.asks, *blobs, *commit.deleted],

@@ -6,21 +6,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from vigor_allocator.concurrency import in_pieces
+from vigor_allocator.concurrency import by_weight
 from vigor_allocator.journal.records import Fault, Member, Score, StoredGroup
 from vigor_allocator.metrics import Metrics, round_label
-from vigor_allocator.run.lookahead import Lookahead
 from vigor_allocator.run.recovery import Row
 from vigor_allocator.run.slots import Slots
 from vigor_allocator.run.writer import Writer
 from vigor_core import ClosedGroup, Replay, Rules, is_mixed
 from vigor_core.arrays import Ints
+from vigor_core.lookahead import Lookahead
 from vigor_proto.batches import BatchSettings, Prior
 
 T = TypeVar("T")
 
 _LARGEST_PLAN_ON_THE_LOOP = 1024
-_PROMPTS_AT_ONCE = 64
+_SLOTS_AT_ONCE = 1024
 
 
 class Allocation:
@@ -97,17 +97,16 @@ class Allocation:
         await _for_each_change(before, self._guessed, self._slots.guess)
 
     async def _emit(self, closed: Sequence[ClosedGroup]) -> None:
-        async for groups in in_pieces(closed, _PROMPTS_AT_ONCE):
-            for group in groups:
-                row = self._rows[group.prompt]
-                # An earlier owner may have emitted it.
-                if not row.closed:
-                    discarded = self._slots.close(group.prompt)
-                    unused = [index for index in row.generated if index >= len(group.rewards)]
-                    self._writer.closed(_stored(group, row), unused, discarded)
-                    self._count(group, row, discarded)
-                row.generated.clear()
-                row.results.clear()
+        async for group in by_weight(closed, lambda g: 8 + len(g.rewards), _SLOTS_AT_ONCE):
+            row = self._rows[group.prompt]
+            # An earlier owner may have emitted it.
+            if not row.closed:
+                discarded = self._slots.close(group.prompt)
+                unused = [index for index in row.generated if index >= len(group.rewards)]
+                self._writer.closed(_stored(group, row), unused, discarded)
+                self._count(group, row, discarded)
+            row.generated.clear()
+            row.results.clear()
 
     def _count(self, group: ClosedGroup, row: Row, discarded: int) -> None:
         metrics = self._metrics
@@ -127,9 +126,10 @@ class Allocation:
 
 
 async def _for_each_change(before: Ints, after: Ints, act: Callable[[int, int], None]) -> None:
-    async for prompts in in_pieces(np.flatnonzero(before != after).tolist(), _PROMPTS_AT_ONCE):
-        for prompt in prompts:
-            act(prompt, int(after[prompt]))
+    changed = np.flatnonzero(before != after)
+    sizes = zip(changed.tolist(), after[changed].tolist(), strict=True)
+    async for prompt, size in by_weight(sizes, lambda change: change[1], _SLOTS_AT_ONCE):
+        act(prompt, size)
 
 
 def _prior(stored: tuple[float, float] | None) -> Prior | None:

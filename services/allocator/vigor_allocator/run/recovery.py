@@ -6,12 +6,13 @@ from functools import partial
 
 import msgspec
 
-from vigor_allocator.concurrency import in_pieces
+from vigor_allocator.concurrency import by_weight, in_pieces
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Fault, Generated, Score, StoredPrompt, StoredTask
 from vigor_allocator.journal.store import Journal, Lease, Log, gone
 
 _PAGE = 64
+_BYTES_AT_ONCE = 2**17
 
 
 @dataclass(slots=True)
@@ -44,9 +45,8 @@ async def _entries(journal: Journal, lease: Lease, log: Log) -> AsyncIterator[by
     seen, read = 0, partial(journal.read, lease.id, lease.attempt, log, limit=_PAGE)
     while page := (await read(after=seen))[1]:
         seen += len(page)
-        async for piece in in_pieces(page, _PAGE // 8):
-            for entry in piece:
-                yield entry
+        async for entry in by_weight(page, len, _BYTES_AT_ONCE):
+            yield entry
 
 
 async def required_blobs(journal: Journal, lease: Lease, names: Sequence[str]) -> list[bytes]:

@@ -4,13 +4,13 @@ from array import array
 
 import numpy as np
 
-from vigor_core import Replay
 from vigor_core.arrays import Bools, Floats, Ints
+from vigor_core.replay import Replay
 
-GUESSES = 16
-AGREEING = 15
-"""A slot starts early once this many of the guesses need it."""
-_NEWS_SHARE = 8
+_GUESSES = 8
+"""A slot starts early once all of them need it. Fifteen of sixteen did no better, at twice the
+cost, and seven of eight wasted three times the tokens."""
+_NEWS_SHARE = 4
 """Guess again once one in this many of the awaited rewards has come. A batch then takes a number
 of forecasts that grows with the logarithm of its size."""
 
@@ -39,7 +39,7 @@ class Lookahead:
         return news > 0 and news * _NEWS_SHARE >= awaited
 
     def likely_sizes(self) -> Ints:
-        """For each prompt, the number of slots that nearly every guess needs."""
+        """For each prompt, the number of slots that every guess needs."""
         self._known_at_last_forecast = len(self._rewards)
         owners, rewards = np.array(self._owners), np.array(self._rewards)
         is_high, values = self._split(rewards)
@@ -49,9 +49,9 @@ class Lookahead:
         rate = (is_high.sum() + 1) / (len(rewards) + 2)
         sizes = [
             self._forecast(self._rng.beta(highs + rate, lows + 1 - rate), *values)
-            for _ in range(GUESSES)
+            for _ in range(_GUESSES)
         ]
-        likely: Ints = np.sort(sizes, axis=0)[GUESSES - AGREEING]
+        likely: Ints = np.min(sizes, axis=0)
         return likely
 
     def _split(self, rewards: Floats) -> tuple[Bools, tuple[Floats, Floats]]:
@@ -67,10 +67,11 @@ class Lookahead:
     def _forecast(self, high_rate: Floats, high: Floats, low: Floats) -> Ints:
         def draw(prompts: Ints, _: Ints) -> Floats:
             chance, pick = self._rng.random((2, len(prompts)))
-            return np.where(
+            drawn: Floats = np.where(
                 chance < high_rate[prompts],
                 high[(pick * len(high)).astype(int)],
                 low[(pick * len(low)).astype(int)],
             )
+            return drawn
 
         return self._replay.forecast(draw)
