@@ -77,12 +77,15 @@ def livecodebench() -> Iterator[Sample]:
 
 
 def codegen(indices: range) -> Iterator[Sample]:
-    problems = {row["prompt"].strip(): row for row in rows("HumanEval.jsonl.gz")}
+    """The samples continue HumanEval's prompts without their examples, in the order of the ids."""
+    problems = sorted(rows("HumanEval.jsonl.gz"), key=lambda problem: problem["task_id"])
+    sampled = rows("humaneval_codegen16b_100samples.jsonl")
     chosen = [
-        (problems[row["prompt"].strip()], index, row["samples"][index])
-        for row in rows("humaneval_codegen16b_100samples.jsonl")
+        (problem | {"prompt": row["prompt"]}, index, row["samples"][index])
+        for problem, row in zip(problems, sampled, strict=True)
         for index in indices
     ]
+    assert all(f"def {problem['entry_point']}(" in problem["prompt"] for problem, _, _ in chosen)
     jobs = [(problem, completion) for problem, _, completion in chosen]
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         results = list(pool.map(openai_verdict, jobs, chunksize=16))
@@ -116,7 +119,7 @@ def compare(verifier: CodeVerifier, title: str, samples: list[Sample]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=16, help="of each CodeGen problem's 100")
+    parser.add_argument("--samples", type=int, default=10, help="of each CodeGen problem's 100")
     parser.add_argument("--first", type=int, default=0, help="the first of those samples")
     parser.add_argument("sets", nargs="*", help="default: all")
     args = parser.parse_args()

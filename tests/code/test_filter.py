@@ -48,6 +48,7 @@ def test_decisions(machine):
         ("kill", (), ASK),
         ("clone", (0x1200011,), DENY),
         ("clone", (0x3D0F00,), ASK),
+        ("clone", (0x3D4F00,), DENY),
         ("openat", (0, 0, os.O_RDONLY), ALLOW),
         ("openat", (0, 0, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), ASK),
         ("openat", (0, 0, os.O_RDONLY | os.O_TRUNC), DENY),

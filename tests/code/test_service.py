@@ -93,6 +93,25 @@ def test_the_same_program_runs_once_for_each_task(verifier):
     assert verifier.judge(same, other)[0]["reward"] == 0
 
 
+@pytest.mark.parametrize(("scoring", "passed"), [("all_pass", 1), ("pass_rate", 2)])
+def test_a_slow_program_spreads_over_idle_workers(verifier, scoring, passed):
+    waits = "wait(signal.SIGUSR1) == signal.SIGUSR1"
+    cases = ["time.sleep(0.5)", f"assert not {waits}", f"assert {waits}"]
+    program = """import signal, time
+def wait(number):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    open('ready', 'w').close()
+    return signal.sigtimedwait([number], 100).si_signo"""
+    tests = {"style": "assert", "cases": cases}
+    with ThreadPoolExecutor() as threads:
+        judged = threads.submit(verifier.judge, [program], tests, scoring=scoring, time_limit_s=120)
+        ready(verifier, count=2)
+        for running in verifier.programs():
+            running.send_signal(signal.SIGUSR1)
+    (verdict,) = judged.result()
+    assert (verdict["passed"], verdict["detail"]) == (passed, "test 2: AssertionError")
+
+
 def test_a_caller_that_leaves_frees_the_worker(verifier):
     verifier.judge([f"{ADDS}  # warm {n}" for n in range(4)])
     workers = verifier.workers()

@@ -13,13 +13,12 @@ from vigor_verifier.code.extract import extract_program
 from vigor_verifier.code.once import Once
 from vigor_verifier.code.settings import CodeSettings
 from vigor_verifier.code.store import SuiteStore
-from vigor_verifier.code.suites import Case, Suite, prepare, why_failed
-from vigor_verifier.sandbox.pool import Pool, Worker
-from vigor_verifier.sandbox.protocol import MB, NOT_PYTHON, Limits, SandboxError
+from vigor_verifier.code.suites import Suite, prepare
+from vigor_verifier.code.trial import LONG_TEXT, Trial
+from vigor_verifier.sandbox.pool import Pool
+from vigor_verifier.sandbox.protocol import MB, SandboxError
 
 _REMEMBERED_VERDICTS = 16_384
-# Text longer than this is handled in a thread, so that other requests are served meanwhile.
-_LONG_TEXT = 64 * 1024
 
 
 class CodeJudge:
@@ -64,47 +63,16 @@ class CodeJudge:
         return await asyncio.gather(*(self._judge_one(task, suite, text) for text in completions))
 
     async def _judge_one(self, task: CodeTask, suite: Suite, completion: str) -> Verdict:
-        if len(completion) > _LONG_TEXT:
+        if len(completion) > LONG_TEXT:
             source = await asyncio.to_thread(extract_program, completion, task.prefix)
         else:
             source = extract_program(completion, task.prefix)
         if not source.strip():
-            return _verdict(task, 0, len(suite.cases), "the completion has no program")
+            detail = "the completion has no program"
+            return Verdict(status="ok", reward=0.0, passed=0, total=len(suite.cases), detail=detail)
         name = hashlib.sha256(source.encode(errors="surrogatepass")).digest()
         key = (suite.digest, name, task.scoring, task.time_limit_s, task.memory_limit_mb)
         try:
-            return await self._verdicts.get(key, lambda: self._run_tests(task, suite, source))
+            return await self._verdicts.get(key, Trial(self.pool, task, suite, source).run)
         except SandboxError as error:
             return Verdict(status="error", detail=str(error))
-
-    async def _run_tests(self, task: CodeTask, suite: Suite, source: str) -> Verdict:
-        passed, detail = 0, None
-        async with self.pool.borrow() as worker:
-            for number, case in enumerate(suite.cases, 1):
-                failure, is_python = await _run_test(worker, task, suite, source, case)
-                if failure is None:
-                    passed += 1
-                    continue
-                detail = detail or f"test {number}: {failure}"
-                if task.scoring == "all_pass" or not is_python:
-                    break
-        return _verdict(task, passed, len(suite.cases), detail)
-
-
-async def _run_test(
-    worker: Worker, task: CodeTask, suite: Suite, source: str, case: Case
-) -> tuple[str | None, bool]:
-    """Why the test failed, if it did, and whether the source compiles."""
-    program, stdin = suite.program(source, case)
-    limits = Limits(task.time_limit_s, task.memory_limit_mb * MB, case.output_limit)
-    outcome = await worker.run(program, limits, stdin)
-    if len(case.expected) > _LONG_TEXT:
-        failure = await asyncio.to_thread(why_failed, program, case, outcome)
-    else:
-        failure = why_failed(program, case, outcome)
-    return failure, not outcome.report.startswith(NOT_PYTHON)
-
-
-def _verdict(task: CodeTask, passed: int, total: int, detail: str | None) -> Verdict:
-    reward = passed / total if task.scoring == "pass_rate" else float(passed == total)
-    return Verdict(status="ok", reward=reward, passed=passed, total=total, detail=detail)

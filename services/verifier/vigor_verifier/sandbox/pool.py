@@ -225,6 +225,11 @@ class Pool:
         ):
             Gauge(f"{prefix}_{name}", meaning, registry=registry).set_function(read)
 
+    @property
+    def spare(self) -> int:
+        """How many workers `borrow` would give at once."""
+        return 0 if self.waiting else len(self._idle)
+
     async def start(self) -> None:
         """Runs one program, to learn whether the sandbox holds on this machine."""
         try:

@@ -31,7 +31,7 @@ _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _QUESTION = struct.Struct("QIIiIQ6Q")
 
 _O_ACCMODE, _O_CREAT, _O_TRUNC, _O_TMPFILE = 0o3, 0o100, 0o1000, 0o20000000
-_CLONE_THREAD = 0x10000
+_CLONE_THREAD, _CLONE_VFORK = 0x10000, 0x4000
 _MAP_SHARED_ANONYMOUS = 0x21
 _RLIMIT_CPU = 0
 _SOCK_TYPE, _SOCK_STREAM = 0xF, 1
@@ -91,7 +91,8 @@ _RULES = {
     **dict.fromkeys(("fsync", "fdatasync"), _Rule(_SKIP)),
     "open": _opening(flags=1),
     "openat": _opening(flags=2),
-    "clone": _Rule(_DENY, (_When(0, _CLONE_THREAD, ASK, mask=_CLONE_THREAD),)),
+    # Threads only. A wait in `vfork` would look like a wait for the disk, and not be charged.
+    "clone": _Rule(_DENY, (_When(0, _CLONE_THREAD, ASK, mask=_CLONE_THREAD | _CLONE_VFORK),)),
     # Shared memory outlives a partial unmapping, and so escapes `RLIMIT_AS`.
     "mmap": _Rule(ALLOW, (_When(3, _MAP_SHARED_ANONYMOUS, _DENY, mask=_MAP_SHARED_ANONYMOUS),)),
     "fcntl": _Rule(_DENY, tuple(_When(1, command, ALLOW) for command in _FCNTL_COMMANDS)),

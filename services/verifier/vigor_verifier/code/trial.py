@@ -1,0 +1,78 @@
+"""Runs one program's tests, and scores them."""
+
+import asyncio
+from collections import deque
+
+from vigor_proto.tasks import CodeTask
+from vigor_proto.verify import Verdict
+from vigor_verifier.code.suites import Suite, why_failed
+from vigor_verifier.sandbox.pool import Pool, Worker
+from vigor_verifier.sandbox.protocol import MB, NOT_PYTHON, Limits, SandboxError
+
+LONG_TEXT = 64 * 1024
+"""Text longer than this is handled in a thread, so that other requests are served meanwhile."""
+_SLOW_S = 0.25
+
+
+class Trial:
+    """Keeps to one worker, so that programs finish in the order that they came.
+
+    A slow one also takes workers that nobody wants: a step waits for its last verdict.
+    """
+
+    def __init__(self, pool: Pool, task: CodeTask, suite: Suite, source: str) -> None:
+        self._pool = pool
+        self._task = task
+        self._suite = suite
+        self._source = source
+        self._unstarted = deque(range(len(suite.cases)))
+        self._failures: dict[int, str] = {}
+        self._passed = 0
+        self._spent_s = 0.0
+
+    async def run(self) -> Verdict:
+        try:
+            async with asyncio.TaskGroup() as helpers, self._pool.borrow() as worker:
+                while self._unstarted:
+                    if self._spent_s > _SLOW_S:
+                        for _ in range(min(self._pool.spare, len(self._unstarted) - 1)):
+                            helpers.create_task(self._help())
+                    await self._run_next(worker)
+        except* SandboxError as errors:
+            raise errors.exceptions[0] from None
+        return self._verdict()
+
+    async def _help(self) -> None:
+        while self._unstarted and self._pool.spare:
+            async with self._pool.borrow() as worker:
+                await self._run_next(worker)
+
+    async def _run_next(self, worker: Worker) -> None:
+        index = self._unstarted.popleft()
+        case = self._suite.cases[index]
+        program, stdin = self._suite.program(self._source, case)
+        limits = Limits(self._task.time_limit_s, self._task.memory_limit_mb * MB, case.output_limit)
+        outcome = await worker.run(program, limits, stdin)
+        self._spent_s += outcome.ending.time_s
+        if len(case.expected) > LONG_TEXT:
+            failure = await asyncio.to_thread(why_failed, program, case, outcome)
+        else:
+            failure = why_failed(program, case, outcome)
+        if failure is None:
+            self._passed += 1
+            return
+        self._failures[index] = failure
+        if self._task.scoring == "all_pass" or outcome.report.startswith(NOT_PYTHON):
+            self._unstarted.clear()
+
+    def _verdict(self) -> Verdict:
+        total = len(self._suite.cases)
+        if not self._failures:
+            return Verdict(status="ok", reward=1.0, passed=total, total=total)
+        first = min(self._failures)
+        detail = f"test {first + 1}: {self._failures[first]}"
+        if self._task.scoring == "all_pass":
+            # Later tests that happened to run beside it must not change the count.
+            return Verdict(status="ok", reward=0.0, passed=first, total=total, detail=detail)
+        reward = self._passed / total
+        return Verdict(status="ok", reward=reward, passed=self._passed, total=total, detail=detail)
