@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -13,8 +14,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.processes import VIGOR, vigor_server, wait_until
+from tests.support.docs import examples
+from tests.support.processes import vigor_server, wait_until
 from tests.support.tiny_models import save_tiny_model
+from vigor_cli.commands.serve import parse_settings
+from vigor_engine.engine import open_engine
+from vigor_engine.settings import Settings
+from vigor_proto import VigorError
 
 PROMPT = [40, 41, 42, 43]
 CONTEXT = 100_000
@@ -29,7 +35,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(models):
-    with vigor_server("engine", "--model", models[0], "--max-queued", 64) as running:
+    with vigor_server("engine", "--model", models[0], "--max-queued", 200) as running:
         yield running
 
 
@@ -158,7 +164,8 @@ HI = [{"role": "user", "content": "Hi"}]
         ("/v1/completions", {"prompt": [5], "temperature": -1}, "temperature"),
         ("/v1/completions", {"prompt": [5], "stop": [""]}, "stop"),
         ("/v1/completions", {"prompt": [5], "repetition_penalty": 1.2}, "not supported"),
-        ("/v1/completions", {"prompt": [5], "n": 65}, "--max-queued"),
+        ("/v1/completions", {"prompt": [5], "n": 201}, "--max-queued"),
+        ("/v1/completions", {"prompt": [5] * 90_000, "n": 200}, "n x the prompt"),
         ("/tokenize", {}, "one of prompt and messages"),
         ("/tokenize", {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}, "template"),
         ("/detokenize", {"tokens": [2**40]}, "out of the vocabulary"),
@@ -173,15 +180,15 @@ def test_bad_input_is_refused_with_its_cause(http, route, body, cause):
 
 
 def test_work_stops_when_the_client_leaves(http, server):
-    body = json.dumps(ENDLESS | {"n": 64})
+    body = json.dumps(ENDLESS | {"n": 200})
     head = "POST /v1/completions HTTP/1.1\r\nHost: engine\r\nContent-Type: application/json"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        wait_until(lambda: metric(http, "completions") == 64, "the work to start")
+        wait_until(lambda: metric(http, "completions") == 200, "the work to start")
         full = http.post("/v1/completions", json={"prompt": PROMPT})
         assert (full.status_code, full.headers["Retry-After"]) == (429, "1")
     wait_until(lambda: metric(http, "completions") == 0, "the work to stop")
-    assert len(complete(http, n=64)) == 64
+    assert len(complete(http, n=200)) == 200
 
 
 def test_a_reload_changes_the_weights_and_forgets_cached_prompts(http, models):
@@ -262,9 +269,15 @@ def test_a_pause_can_let_running_requests_finish(http, threads, mode):
     assert running.result(120)[0]["token_ids"] == expected[0]["token_ids"]
 
 
-def test_a_model_that_cannot_be_loaded_is_one_message(tmp_path):
-    command = [*VIGOR, "serve", "engine", "--port", "0", "--model", str(tmp_path)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1
-    assert result.stderr.startswith(f"error: cannot load the model {tmp_path}")
-    assert result.stderr.count("\n") == 1
+async def test_a_model_that_cannot_be_loaded_is_one_message(tmp_path):
+    with pytest.raises(VigorError, match=rf"^cannot load the model {tmp_path}: [^\n]+$"):
+        async with open_engine(Settings(model=str(tmp_path))):
+            pass
+
+
+def test_the_manuals_examples_work(server):
+    serve, request = examples("docs/builtin-engine.md", "sh")
+    port = parse_settings("engine", shlex.split(serve)[3:]).port
+    request = request.replace(f"localhost:{port}", f"127.0.0.1:{server.port}")
+    reply = subprocess.run(request, shell=True, capture_output=True, check=True, timeout=120)
+    assert len(json.loads(reply.stdout)["choices"]) == 2

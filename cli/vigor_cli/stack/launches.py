@@ -81,6 +81,8 @@ def _vllm(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
         "enable-sleep-mode": config.colocate and on_gpu,
         "weight-transfer-config": '{"backend":"nccl"}' if broadcast and on_gpu else None,
         "enforce-eager": not on_gpu,
+        # On a CPU, a seeded request whose prompt is cut into chunks kills the server.
+        "no-enable-chunked-prefill": not on_gpu,
     }
     # The routes that pause and reload exist only in this mode.
     env = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -117,7 +119,8 @@ def _sglang(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch
             "sampling-backend": "pytorch",
             "grammar-backend": "none",
             "disable-overlap-schedule": True,
-            # By itself it would take the trainer's memory.
+            # By itself it would take the trainer's memory, and spin on one of its cores.
+            "sleep-on-idle": True,
             "max-total-tokens": max(_CPU_CACHE_TOKENS, config.context_length or 0),
         }
     env = {} if on_gpu else {"SGLANG_HOST_IP": HOST}

@@ -17,6 +17,8 @@ from vigor_service.problems import ProblemError
 Json = dict[str, Any]
 
 _MOST_TOKENS_SCORED = 2048
+# Each completion holds its prompt, and the reply repeats it for each.
+_MOST_PROMPT_TOKENS_IN_ALL = 2**24
 # Dividing by less overflows; vLLM draws the same line.
 _LEAST_TEMPERATURE = 1e-5
 
@@ -68,6 +70,8 @@ async def _prompt(engine: Engine, request: CompletionRequest) -> list[int]:
         )
     if request.prompt_logprobs is not None and len(prompt) > _MOST_TOKENS_SCORED:
         raise ProblemError(400, f"prompt_logprobs takes at most {_MOST_TOKENS_SCORED} tokens")
+    if request.n * len(prompt) > _MOST_PROMPT_TOKENS_IN_ALL:
+        raise ProblemError(400, f"n x the prompt's tokens is over {_MOST_PROMPT_TOKENS_IN_ALL}")
     check_vocabulary(prompt, engine.vocab_size)
     return prompt
 

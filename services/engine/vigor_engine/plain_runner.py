@@ -51,7 +51,9 @@ class PlainRunner:
         return logits
 
     def _prompt(self, tokens: tuple[int, ...]) -> _State:
-        self._prompts[tokens] = self._prompts.pop(tokens, None) or self._forward(tokens, {})
+        if tokens not in self._prompts:
+            self._prompts[tokens] = self._forward(tokens, {})
+        self._prompts.move_to_end(tokens)
         if len(self._prompts) > _MOST_PROMPTS_KEPT:
             self._prompts.popitem(last=False)
         return self._prompts[tokens]

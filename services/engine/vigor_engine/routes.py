@@ -110,7 +110,7 @@ async def is_paused(request: Request) -> Json:
 async def collective_rpc(body: wire.RpcRequest, request: Request) -> Json:
     """Reloads the weights from a model folder. One that does not fit changes nothing."""
     try:
-        await _engine(request).reload(Path(body.kwargs.weights_path))
+        await _engine(request).reload(Path(body.arguments.weights_path))
     except VigorError as error:
         raise ProblemError(400, str(error)) from error
     return {"results": [None]}

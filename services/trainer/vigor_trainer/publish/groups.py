@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 
 from vigor_proto import Engine, VigorError
 from vigor_proto.policy import BroadcastGroup
@@ -77,7 +77,8 @@ class Group:
         self._send, self.is_sound = None, False
 
     def _meet_sglang(self) -> Send:
-        store: dist.Store = dist.TCPStore(
+        dist: Any = torch.distributed  # It declares no types for its stores and backends.
+        store = dist.TCPStore(
             self.spec.address,
             self.spec.port,
             self._size,
@@ -89,9 +90,7 @@ class Group:
         # The prefixes that SGLang's `init_custom_process_group` and then torch put on each key.
         for prefix in (self.spec.name, f"{self.spec.name}/", f"{self._device.type}/"):
             store = dist.PrefixStore(prefix, store)
-        backend: Any = (
-            dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
-        )
+        backend = dist.ProcessGroupNCCL if self._device.type == "cuda" else dist.ProcessGroupGloo
         group = backend(store, 0, self._size, _TIMEOUT)
         return lambda tensor: group.broadcast(tensor, 0).wait()
 

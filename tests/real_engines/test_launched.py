@@ -1,0 +1,51 @@
+"""`vigor train` starts each server itself, here on a model with tied embeddings."""
+
+import pytest
+
+from tests.support.processes import wait_until
+from tests.support.real_engines import PLUGIN, Training, engine_section
+from tests.support.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Both at once, since most of their time goes to starting."""
+    folder = tmp_path_factory.mktemp("launched")
+    model = save_tiny_model(folder / "model", tie_word_embeddings=True)
+    verifier = {"workers": 1, "plugins": [PLUGIN]}
+
+    def start(kind, **more):
+        engine = engine_section(kind) | more
+        return Training(folder / kind, model, steps=4, engine=engine, verifier=verifier)
+
+    with start("vllm") as vllm, start("sglang", transport="broadcast") as sglang:
+        wait_until(lambda: all([vllm.has_ended(), sglang.has_ended()]), "both runs", timeout=550)
+        yield {"vllm": vllm, "sglang": sglang}
+
+
+def test_the_canary_catches_the_tied_reload_that_vllm_answers_with_200(runs):
+    training = runs["vllm"]
+    assert training.process.returncode == 1, training.output()
+    assert "failed the canary" in training.output()
+    assert "Traceback" not in training.output()
+    log = (training.run_dir / "logs/engine.log").read_text()
+    reloads = [line for line in log.splitlines() if '"POST /collective_rpc' in line]
+    assert reloads
+    assert all("200 OK" in line for line in reloads)
+
+
+def test_sglang_is_trained_by_broadcast_alone(runs):
+    training = runs["sglang"]
+    assert training.process.returncode == 0, training.output()
+    assert len(training.steps()) == 4
+    print(f"the largest logprob gap was {training.assert_logprobs_matched():.1e}")
+    log = (training.run_dir / "logs/engine.log").read_text()
+    assert log.count("/update_weights_from_distributed") >= 4
+    assert log.count("/init_weights_update_group") == 1
+    assert "/update_weights_from_disk" not in log
+
+
+def test_no_server_process_outlives_its_run(runs):
+    for training in runs.values():
+        assert len(training.descendants) > 4
+        wait_until(training.has_left_nothing, "the servers' processes to end")

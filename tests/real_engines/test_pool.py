@@ -1,0 +1,232 @@
+"""One allocator over one real vLLM and one real SGLang."""
+
+import contextlib
+import secrets
+
+import httpx
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.processes import wait_until
+from tests.support.real_engines import Training, counted
+from vigor_client import AllocatorError
+from vigor_proto import Canary
+from vigor_trainer.publish import Publisher
+
+END_TOKEN = 2
+
+
+@torch.no_grad()
+def own_logprobs(model, tokens, temperature=1.0):
+    logits = model(torch.tensor([tokens])).logits[0, :-1] / temperature
+    return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].tolist()
+
+
+def canary_of(model):
+    tokens = list(range(40, 60))
+    return Canary(token_ids=tokens, logprobs=own_logprobs(model, tokens), tolerance=1e-3)
+
+
+def ready(client):
+    return {engine.kind for engine in client.engines() if engine.state == "ready"}
+
+
+def batch(rollouts=4, **sampling):
+    task = {"type": "custom", "name": "letters"}
+    return {
+        "prompts": [{"id": f"p{i}", "text": f"Prompt {i}:", "task": task} for i in range(8)],
+        "strategy": {"name": "uniform", "rollouts": rollouts},
+        "sampling": {"max_tokens": 8, **sampling},
+    }
+
+
+@contextlib.contextmanager
+def each_generates(engines):
+    def totals():
+        return [counted(server, "generation_tokens_total") for server in engines]
+
+    before = totals()
+    yield
+    assert all(new > old for new, old in zip(totals(), before, strict=True))
+
+
+def assert_pool_generates_as(client, engines, model):
+    with each_generates(engines.values()):
+        groups = client.run(batch(temperature=0.6)).groups
+    for group in groups:
+        for rollout in group.rollouts:
+            expected = own_logprobs(model, group.prompt_token_ids + rollout.token_ids, 0.6)
+            assert rollout.logprobs == pytest.approx(expected[-len(rollout.token_ids) :], abs=1e-3)
+
+
+@pytest.fixture
+def loaded(models):
+    return [AutoModelForCausalLM.from_pretrained(folder) for folder in models]
+
+
+@pytest.fixture
+def run(client, models, loaded):
+    """A new run, whose version 0 is the first model, on both engines."""
+    wait_until(lambda: all(engine.workers for engine in client.engines()), "both engines")
+    name = secrets.token_hex(4)
+    client.set_policy(
+        {"version": 0, "run": name, "path": str(models[0]), "canary": canary_of(loaded[0])}
+    )
+    assert ready(client) == {"vllm", "sglang"}, client.engines()
+    return name
+
+
+def test_both_are_detected_and_tokenize_as_transformers_does(client, run, models):
+    assert {(e.context_length, e.workers) for e in client.engines()} == {(1024, 1)}
+    tokenizer = AutoTokenizer.from_pretrained(models[0])
+    request = batch(rollouts=1)
+    for prompt in request["prompts"]:
+        prompt["messages"] = [{"role": "user", "content": prompt.pop("text")}]
+    for prompt, group in zip(request["prompts"], client.run(request).groups, strict=True):
+        chat = tokenizer.apply_chat_template(prompt["messages"], add_generation_prompt=True)
+        assert group.prompt_token_ids == chat["input_ids"]
+
+
+def test_rollouts_end_alike_on_both(client, engines, run):
+    with each_generates(engines.values()):
+        groups = client.run(batch(16, max_tokens=40, stop=["e"], stop_token_ids=[100])).groups
+    endings = set()
+    for rollout in (rollout for group in groups for rollout in group.rollouts):
+        *body, last = rollout.token_ids
+        ending = last if last in (END_TOKEN, 100) else "e" if rollout.text.endswith("e") else None
+        assert rollout.finish_reason == ("stop" if ending else "length"), rollout
+        assert ending or len(rollout.token_ids) == 40
+        assert not {END_TOKEN, 100} & set(body)
+        assert "e" not in rollout.text[:-1]
+        assert "</s>" not in rollout.text
+        endings.add(ending)
+    assert len(endings) >= 3
+
+
+def test_prompts_at_the_limits_never_harm_an_engine(client, run):
+    request = batch(rollouts=2, max_tokens=64)
+    tokens = [[5, 259], [5] * 1024, *([10 + i] * 1015 for i in range(6))]
+    for prompt, token_ids in zip(request["prompts"], tokens, strict=True):
+        prompt.update(text=None, token_ids=token_ids)
+    outcomes = [group.outcome for group in client.run(request).groups]
+    assert outcomes == ["error"] * 2 + ["kept"] * 6
+    assert ready(client) == {"vllm", "sglang"}
+
+
+def test_cancelling_frees_both(client, engines, run):
+    # Greedy decoding of a random model falls into a loop, and so runs to the limit.
+    submitted = client.submit(batch(rollouts=4, max_tokens=1000, temperature=0))
+    wait_until(lambda: all(engine.running for engine in client.engines()), "both to have work")
+    before = sum(counted(server, "generation_tokens_total") for server in engines.values())
+    client.cancel(submitted.id)
+    # A pause waits for whatever vLLM still runs, and aborted tokens count on both.
+    client.set_policy({"version": 1, "run": run})
+    after = sum(counted(server, "generation_tokens_total") for server in engines.values())
+    assert after - before < 4000
+
+
+def test_a_bad_path_or_canary_costs_no_engine(client, engines, run, models, loaded, tmp_path):
+    with pytest.raises(AllocatorError, match="missing"):
+        client.set_policy({"version": 1, "run": run, "path": str(tmp_path / "missing")})
+    wrong = {"path": str(models[1]), "canary": canary_of(loaded[0])}
+    with pytest.raises(AllocatorError, match="failed the canary"):
+        client.set_policy({"version": 1, "run": run, **wrong})
+    assert client.policy().version == 0
+    assert_pool_generates_as(client, engines, loaded[0])
+
+
+def test_vllm_alone_recovers_from_a_bad_path(client, engines, run, loaded, tmp_path):
+    """It drops its parameters before it looks at the path, and would die at the next request."""
+    client.remove_engine(next(e.id for e in client.engines() if e.kind == "sglang"))
+    try:
+        with pytest.raises(AllocatorError, match="no engine took version 1"):
+            client.set_policy({"version": 1, "run": run, "path": str(tmp_path / "missing")})
+        assert_pool_generates_as(client, {"vllm": engines["vllm"]}, loaded[0])
+    finally:
+        client.add_engine(engines["sglang"].url)
+
+
+def test_a_version_that_the_caller_only_declares_is_served(client, engines, run, loaded):
+    client.set_policy({"version": 1, "run": run, "canary": canary_of(loaded[0])})
+    assert_pool_generates_as(client, engines, loaded[0])
+
+
+def test_vllm_states_its_logprobs_mode_where_the_allocator_looks(engines):
+    info = httpx.get(f"{engines['vllm'].url}/server_info?config_format=json", timeout=120).json()
+    assert info["vllm_config"]["model_config"]["logprobs_mode"] == "processed_logprobs"
+
+
+def test_sglang_takes_a_broadcast_while_vllm_takes_the_folder(
+    client, engines, run, models, loaded, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("vigor_trainer.publish.broadcast.BUCKET_BYTES", 100_000)
+    tokenizer = AutoTokenizer.from_pretrained(models[0])
+    options = {"run": run, "folder": tmp_path, "transport": "broadcast"}
+    reloads = engines["sglang"].log().count("/update_weights_from_disk")
+    groups = []
+    # The second publisher is a trainer that was started again.
+    for versions in ([1, 2], [3]):
+        with contextlib.closing(Publisher(client, loaded[0], tokenizer, **options)) as publisher:
+            for version in versions:
+                model = loaded[version % 2]
+                policy = publisher.publish(model.state_dict().items(), version, canary_of(model))
+                groups += [engine.group for engine in policy.engines if engine.kind == "sglang"]
+                assert_pool_generates_as(client, engines, model)
+    assert groups[0] == groups[1] != groups[2]
+    assert engines["sglang"].log().count("/update_weights_from_disk") == reloads
+
+
+def test_both_sleep_and_wake_with_their_weights(client, engines, run, loaded):
+    client.sleep_engines()
+    assert {engine.state for engine in client.engines()} == {"asleep"}
+    client.wake_engines()
+    assert_pool_generates_as(client, engines, loaded[0])
+
+
+def test_training_outlasts_the_death_and_return_of_an_engine(
+    client, allocator, engines, run, models, tmp_path
+):
+    vllm, sglang = engines.values()
+    with Training(tmp_path, models[0], steps=10**6, allocator={"url": allocator.url}) as training:
+        with each_generates([vllm, sglang]):
+            training.go_on_for(3)
+        wait_until(lambda: client.engines()[0].running or client.engines()[1].running, "a batch")
+        vllm.kill()
+        with each_generates([sglang]):
+            training.go_on_for(3)
+        # The trainer stands still meanwhile, only to leave the cores to the starting server.
+        with suspended(training.process):
+            vllm.start()
+        wait_until(lambda: "vllm" in ready(client), "vLLM to be let in again")
+        with each_generates([vllm, sglang]):
+            training.go_on_for(3)
+    gap = training.assert_logprobs_matched()
+    print(f"{len(training.steps())} steps; the largest logprob gap was {gap:.1e}")
+
+
+def test_a_broadcast_to_an_engine_that_has_just_died_is_sent_again_without_it(
+    client, engines, run, models, loaded, tmp_path
+):
+    """Last, since it leaves SGLang dead."""
+    tokenizer = AutoTokenizer.from_pretrained(models[0])
+    options = {"run": run, "folder": tmp_path, "transport": "broadcast"}
+    with contextlib.closing(Publisher(client, loaded[0], tokenizer, **options)) as publisher:
+        publisher.publish(loaded[0].state_dict().items(), 1, canary_of(loaded[0]))
+        announce = publisher.stage(loaded[1].state_dict().items(), 2, canary_of(loaded[1]))
+        engines["sglang"].kill()
+        assert announce().version == 2
+    assert_pool_generates_as(client, {"vllm": engines["vllm"]}, loaded[1])
+
+
+@contextlib.contextmanager
+def suspended(process):
+    children = psutil.Process(process.pid).children()
+    for child in children:
+        child.suspend()
+    try:
+        yield
+    finally:
+        for child in children:
+            child.resume()
