@@ -1,8 +1,11 @@
 """Real TRL against a real allocator, engine and verifier. Run as a module, this file is a rank."""
 
+import importlib
 import json
+import shlex
 import sys
 from collections import defaultdict
+from importlib import metadata
 from pathlib import Path
 from statistics import fmean
 
@@ -15,8 +18,9 @@ from tests.support.docs import examples
 from tests.support.processes import vigor_server
 from tests.support.ranks import run_ranks
 from tests.support.training import PLUGIN
+from vigor_cli.commands.serve import parse_settings
 from vigor_core.advantages import Grpo
-from vigor_integrations.trl import VigorGRPOTrainer, refusals
+from vigor_integrations.trl import VigorGRPOTrainer
 from vigor_proto import VigorError
 
 PROMPTS = [f"{n} + {n}?" for n in range(8)]
@@ -167,6 +171,17 @@ def test_the_verifier_lora_chats_and_evaluation(tiny_model, allocator, tmp_path)
     assert metrics["eval_rewards/verifier/mean"] == pytest.approx(metrics["eval_reward"])
 
 
+def test_a_resumed_run_publishes_the_checkpoints_weights(tiny_model, allocator, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1, "lr_scheduler_type": "constant"}
+    first = build(tiny_model, allocator, tmp_path, config=saving)
+    first.train()
+    resumed = build(tiny_model, allocator, tmp_path, config=saving)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_engines_kept_up(resumed.state.log_history)
+    assert dict(resumed.rows).keys() == {1}
+    assert sorted(resumed.rows[1]) == sorted(first.rows[1])
+
+
 def test_chats_reach_reward_functions_as_messages(tiny_model, allocator, tmp_path):
     def reward(prompts, completions, completion_ids, **_):
         seen.extend(zip(prompts, completions, completion_ids, strict=True))
@@ -229,9 +244,16 @@ def test_settings_that_would_go_wrong_are_refused(tiny_model, tmp_path, argument
 
 
 def test_another_version_of_trl_is_refused(monkeypatch):
-    monkeypatch.setattr(refusals, "SUPPORTED_TRL", "1.2")
-    with pytest.raises(VigorError, match=r"supports trl 1\.2, and found 1\.20"):
-        refusals.require_supported_trl()
+    monkeypatch.setattr(metadata, "version", lambda _: "1.21.0")
+    with pytest.raises(VigorError, match=r"supports trl 1\.20, and found 1\.21"):
+        importlib.reload(sys.modules["vigor_integrations.trl"])
+
+
+def test_the_manuals_commands():
+    (script,) = examples("docs/trl.md", "sh")
+    commands = [shlex.split(line.removesuffix("&")) for line in script.splitlines()]
+    engine, allocator = (parse_settings(words[2], words[3:]) for words in commands)
+    assert allocator.engine == [f"http://127.0.0.1:{engine.port}"]
 
 
 def test_the_manuals_example(tiny_model, allocator, tmp_path, monkeypatch):

@@ -1,14 +1,12 @@
 """What the adapter cannot do correctly, each with its remedy."""
 
 from collections.abc import Iterator
-from importlib import metadata
 from typing import Any
 
-from vigor_proto import Method, VigorError
+from vigor_integrations._support import refuse
+from vigor_proto import Method
 
-# The adapter overrides private methods, which TRL changes between minor versions.
-SUPPORTED_TRL = "1.20"
-
+_ADAPTER = "VigorGRPOTrainer"
 _NO_SUCH_SAMPLING = "the allocator's engines sample with temperature and top_p only"
 _OWN_ENGINES = "the allocator's engines generate, and the adapter updates them"
 _ONE_REWARD = "the allocator ranks and scores each group by one summed reward"
@@ -25,30 +23,13 @@ _REQUIRED = {
 _BEYOND_PLAIN_LORA = ("use_dora", "lora_bias", "modules_to_save", "target_parameters")
 
 
-def require_supported_trl() -> None:
-    try:
-        found = metadata.version("trl")
-    except metadata.PackageNotFoundError:
-        found = "none"
-    if not found.startswith(f"{SUPPORTED_TRL}."):
-        raise VigorError(
-            f"the TRL adapter supports trl {SUPPORTED_TRL}, and found {found}; "
-            "run: pip install 'vigor-rl[trl]'"
-        )
-
-
 def require_supported_settings(args: Any) -> None:
     """Checked before TRL acts on them, as by starting vLLM."""
-    _refuse(list(_of_settings(args)))
+    refuse(_ADAPTER, _of_settings(args))
 
 
 def require_supported(trainer: Any, strategy: Method, advantage: Method) -> None:
-    _refuse([*_of_methods(strategy, advantage), *_of_hooks(trainer), *_of_model(trainer)])
-
-
-def _refuse(causes: list[str]) -> None:
-    if causes:
-        raise VigorError("VigorGRPOTrainer cannot train with these: " + "; ".join(causes))
+    refuse(_ADAPTER, [*_of_methods(strategy, advantage), *_of_hooks(trainer), *_of_model(trainer)])
 
 
 def _of_settings(args: Any) -> Iterator[str]:
