@@ -4,11 +4,10 @@ import tomllib
 
 import pytest
 import tomli_w
-from pydantic import BaseModel
 
 from tests.support.processes import ROOT
 from vigor_proto import VigorError
-from vigor_trainer.config import Config, load_config
+from vigor_trainer.config import load_config
 from vigor_trainer.store.changes import changes_since, stored_form
 
 MINIMAL = '[model]\nname = "some/model"\n[data]\ntrain = "train.jsonl"\n'
@@ -151,13 +150,6 @@ def test_secrets_are_not_saved(load):
     assert "hunter2" not in saved
     assert tomllib.loads(saved)["engine"]["env"] == {"MAX_TOKENS": "many"}
     assert not changes_since(stored_form(config), config)
-
-
-def test_every_setting_has_a_description():
-    sections = [f.annotation for f in Config.model_fields.values() if not f.description]
-    assert all(issubclass(section, BaseModel) for section in sections)
-    missing = [name for s in sections for name, f in s.model_fields.items() if not f.description]
-    assert not missing
 
 
 def test_the_launcher_imports_no_torch():

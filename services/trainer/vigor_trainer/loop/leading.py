@@ -18,8 +18,10 @@ from vigor_trainer.learner.learner import Learner
 from vigor_trainer.learner.ranks import Ranks, join_ranks
 from vigor_trainer.learner.stats import StepStats
 
-# A failure that all ranks share is rank 0's to report, and its launcher then ends the others.
-_FOLLOWER_REPORTS_AFTER_S = 15
+Call = tuple[str, tuple[Any, ...]]
+
+# A failure is reported once, by rank 0 or by the rank it struck. The launcher then ends the others.
+_LET_ANOTHER_REPORT_S = 15
 
 
 class SharedLearner:
@@ -68,7 +70,7 @@ class SharedLearner:
 
 def lead_or_follow(config: Config, lead: Callable[[Ranks], None]) -> None:
     """Rank 0 calls `lead`. The others serve its `SharedLearner` until that returns."""
-    with join_ranks(config.trainer) as ranks:
+    with join_ranks(config.trainer) as ranks, _explained_failures():
         if ranks.rank:
             _follow(ranks)
         else:
@@ -78,26 +80,36 @@ def lead_or_follow(config: Config, lead: Callable[[Ranks], None]) -> None:
 
 def _follow(ranks: Ranks) -> None:
     learner = None
+    calls: Iterator[Call] = iter(lambda: ranks.broadcast(None), ("stop", ()))
     try:
-        for method, arguments in _calls(ranks):
+        for method, arguments in calls:
             if method == "create":
                 learner = _create(arguments[0], ranks)
             elif isinstance(result := getattr(learner, method)(*arguments), Iterator):
                 _drain(result)
     except VigorError:
-        time.sleep(_FOLLOWER_REPORTS_AFTER_S)
+        time.sleep(_LET_ANOTHER_REPORT_S)
         raise
 
 
-def _calls(ranks: Ranks) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    while True:
-        try:
-            call: tuple[str, tuple[Any, ...]] = ranks.broadcast(None)
-        except RuntimeError:
-            raise VigorError("the trainer's rank 0 has gone; its output has the cause") from None
-        if call[0] == "stop":
-            return
-        yield call
+@contextlib.contextmanager
+def _explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise VigorError(
+            "the trainer ran out of GPU memory; lower trainer.micro_batch_tokens, or set "
+            "trainer.activation_checkpointing, lora or offload"
+        ) from None
+    except RuntimeError as error:
+        # Gloo raises a plain RuntimeError when a peer has gone.
+        if not (isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower()):
+            raise
+        time.sleep(_LET_ANOTHER_REPORT_S)
+        cause = str(error).partition("\n")[0]
+        raise VigorError(
+            f"lost touch with another rank, whose output may say why: {cause}"
+        ) from None
 
 
 def _create(config: Config, ranks: Ranks) -> Learner:
