@@ -211,7 +211,7 @@ def test_metrics_reach_tensorboard_and_prometheus_once_each(experiment, monkeypa
     [
         "math/gsm8k_train.jsonl",
         "verl/dsr_sub.parquet",
-        "verl/bigmath_rl_tinyv.parquet",
+        "verl/math500.parquet",
         "code/mbpp.jsonl",
     ],
 )

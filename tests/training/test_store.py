@@ -70,8 +70,9 @@ def test_a_second_trainer_is_turned_away_until_the_first_has_gone(folder, monkey
         pass
 
 
-def test_somebody_elses_folder_is_not_written_over(tmp_path):
-    (tmp_path / "model").mkdir()
+@pytest.mark.parametrize("name", ["model", "samples.jsonl"])
+def test_somebody_elses_folder_is_not_written_over(tmp_path, name):
+    (tmp_path / name).touch()
     with pytest.raises(VigorError, match="not a run folder"), RunFolder(tmp_path).claimed():
         pass
 

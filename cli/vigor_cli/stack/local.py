@@ -11,8 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import httpx
-
 from vigor_cli.stack import launches
 from vigor_cli.stack.gpus import place, visible_gpus
 from vigor_cli.stack.launches import HOST, Launch
@@ -22,8 +20,6 @@ from vigor_proto import VigorError
 if TYPE_CHECKING:
     from vigor_trainer.config import Config
 
-# A first start downloads the model, and vLLM compiles for minutes.
-START_TIMEOUT_S = 3600
 _POLL_S = 0.1
 
 
@@ -45,7 +41,7 @@ class LocalStack:
     def __init__(self, family: Family, log_dir: Path) -> None:
         self._family = family
         self._log_dir = log_dir
-        self._services: dict[Child, Launch] = {}
+        self._services: list[Child] = []
         self._ports: set[int] = set()
         self._trainer_gpus: list[str] = []
 
@@ -58,19 +54,6 @@ class LocalStack:
         port = self._port(config.allocator.args)
         launch = launches.allocator_launch(config.allocator, port, engines, verifiers)
         return self._start("allocator", launch)
-
-    def wait_ready(self) -> None:
-        deadline = time.monotonic() + START_TIMEOUT_S
-        with httpx.Client(timeout=5, trust_env=False, verify=False) as http:
-            for child, launch in self._services.items():
-                while cause := _why_unready(http, launch):
-                    self.check()
-                    if time.monotonic() > deadline:
-                        raise VigorError(
-                            f"the {child.name} is not ready after {START_TIMEOUT_S} s: {cause} "
-                            f"(its log is {child.log})"
-                        )
-                    time.sleep(2 * _POLL_S)
 
     def check(self) -> None:
         for child in self._services:
@@ -126,7 +109,7 @@ class LocalStack:
     def _start(self, name: str, launch: Launch) -> str:
         self._log_dir.mkdir(parents=True, exist_ok=True)
         log = self._log_dir / f"{name.replace(' ', '-')}.log"
-        self._services[self._family.start(name, launch.command, launch.env, log)] = launch
+        self._services.append(self._family.start(name, launch.command, launch.env, log))
         return launch.url
 
     def _port(self, arguments: list[str]) -> int:
@@ -145,14 +128,6 @@ class LocalStack:
                 return port
             if wanted:
                 raise VigorError(f"port {wanted} is given to two servers")
-
-
-def _why_unready(http: httpx.Client, launch: Launch) -> str | None:
-    try:
-        response = http.get(launch.url + launch.ready_path)
-    except httpx.TransportError:
-        return "it does not answer"
-    return None if response.is_success else response.text[:300] or str(response.status_code)
 
 
 def _thread_variables(processes: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Weight pushes. The engines load a version in the background, while the trainer may go on."""
 
+import contextlib
 import secrets
 import shutil
 import threading
@@ -19,6 +20,7 @@ from vigor_trainer.publish import Publisher
 _CANARY_TEXT = "Check 17 + 25 = 42, then write def area(r): return 3.14 * r ** 2 in plain words."
 _CANARY_TOKENS = 32
 _FLOAT32_TOLERANCE = 0.01
+_VERSION_FOLDERS = "v[0-9]*-" + "[0-9a-f]" * 8
 
 
 class Pushes:
@@ -64,7 +66,10 @@ class Pushes:
         self._publisher.close()
         # Engines that outlive the run need the last version if they restart.
         if self._config.starts_engines and not self._config.engine.weights_dir:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            for version in self._folder.glob(_VERSION_FOLDERS):
+                shutil.rmtree(version, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                self._folder.rmdir()
 
 
 def _tolerance(config: Config, dtype: torch.dtype) -> float:

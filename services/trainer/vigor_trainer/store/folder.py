@@ -21,6 +21,10 @@ from vigor_trainer.store.step_log import StepLog
 
 # A trainer that was just killed may hold the lock a moment longer.
 LOCK_PATIENCE_S = 3.0
+_WRITTEN_OVER = (
+    *("config.toml", "metrics.jsonl", "history.jsonl", "samples.jsonl"),
+    *("checkpoints", "model", "report.html"),
+)
 _START_AFRESH = "restore it, or choose another run.dir"
 
 
@@ -133,7 +137,7 @@ class RunFolder:
     def _refuse_anothers_files(self) -> None:
         if self._record.exists():
             return
-        for name in ("config.toml", "metrics.jsonl", "checkpoints", "model", "report.html"):
+        for name in _WRITTEN_OVER:
             if (self.path / name).exists():
                 raise VigorError(
                     f"{self.path} holds {name} but no run.json, so it is not a run folder, and "
