@@ -17,6 +17,7 @@ from vigor_cli.stack.launches import engine_launch
 from vigor_trainer.config.services import EngineConfig
 
 ENVIRONMENTS = Path(os.environ.get("VIGOR_ENGINES_CACHE", ROOT / ".cache/engines"))
+READY_PATHS = {"vllm": "/health", "sglang": "/ready"}
 PLUGIN = "tests.support.letter_reward:letters"
 
 
@@ -34,7 +35,7 @@ def engine_section(kind):
 def real_engine(kind, model):
     """Not yet started. It has the very command that `vigor train` would give it."""
     launch = engine_launch(EngineConfig(**engine_section(kind)), str(model), free_port(), gpus=[])
-    return Server(launch.command, launch.port, launch.env, launch.ready_path)
+    return Server(launch.command, launch.port, launch.env, READY_PATHS[kind])
 
 
 def counted(server, metric):

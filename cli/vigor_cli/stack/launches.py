@@ -18,7 +18,6 @@ _CPU_CACHE_TOKENS = 32_768
 class Launch:
     command: list[str]
     port: int
-    ready_path: str = "/readyz"
     env: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -46,7 +45,7 @@ def engine_launch(config: EngineConfig, model: str, port: int, gpus: list[str]) 
     build = {"builtin": _builtin, "vllm": _vllm, "sglang": _sglang}[config.kind]
     launch = build(config, model, port, bool(gpus))
     env = launch.env | _tools_beside(config.python) | gpu_variables(gpus) | config.env
-    return Launch(launch.command + config.args, port, launch.ready_path, env)
+    return Launch(launch.command + config.args, port, env)
 
 
 def gpu_variables(gpus: list[str]) -> dict[str, str]:
@@ -96,7 +95,7 @@ def _vllm(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
             "TORCH_COMPILE_DISABLE": "1",
         }
     program = _module(config.python, "vllm.entrypoints.openai.api_server")
-    return Launch(program + _flags(flags), port, "/health", env)
+    return Launch(program + _flags(flags), port, env)
 
 
 def _sglang(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch:
@@ -128,7 +127,7 @@ def _sglang(config: EngineConfig, model: str, port: int, on_gpu: bool) -> Launch
         # Both ends must agree. The trainer has NCCL's default, which SGLang turns off if unset.
         env["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "1")
     program = _module(config.python, "sglang.launch_server")
-    return Launch(program + _flags(flags), port, "/ready", env)
+    return Launch(program + _flags(flags), port, env)
 
 
 def _dtype(config: EngineConfig, on_gpu: bool) -> str:

@@ -93,7 +93,7 @@ class ReloadArguments(BaseModel):
 
 class RpcRequest(BaseModel):
     method: Literal["reload_weights"]
-    arguments: ReloadArguments = Field(alias="kwargs")
+    arguments: Annotated[ReloadArguments, Field(alias="kwargs")]
 
 
 class VersionRequest(BaseModel):
