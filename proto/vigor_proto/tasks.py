@@ -6,7 +6,7 @@ empty answer, is the verifier's to call `invalid_task`, so that it costs one pro
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from vigor_proto.base import Name, Strict
 from vigor_proto.limits import MAX_TEST_CASES
@@ -15,7 +15,18 @@ AnswerFormat = Literal["any", "stated", "boxed", "hash", "answer_line", "answer_
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class MathTask(Strict):
+def _require_tag(schema: dict[str, Any]) -> None:
+    tag = next(iter(schema["properties"]))
+    schema["required"] = [tag, *schema.get("required", [])]
+
+
+class _Tagged(Strict):
+    """Its first field says which kind it is. Python fills that in; JSON has to give it."""
+
+    model_config = ConfigDict(json_schema_extra=_require_tag)
+
+
+class MathTask(_Tagged):
     type: Literal["math"] = "math"
     answer: str = Field(coerce_numbers_to_str=True)
     """The gold answer, as LaTeX or plain text."""
@@ -30,7 +41,7 @@ class StdioCase(Strict):
     output: str
 
 
-class StdioTests(Strict):
+class StdioTests(_Tagged):
     style: Literal["stdio"] = "stdio"
     cases: list[StdioCase] = Field(max_length=MAX_TEST_CASES)
 
@@ -40,19 +51,19 @@ class CallCase(Strict):
     expected: Any
 
 
-class CallTests(Strict):
+class CallTests(_Tagged):
     style: Literal["call"] = "call"
     function: str
     cases: list[CallCase] = Field(max_length=MAX_TEST_CASES)
 
 
-class AssertTests(Strict):
+class AssertTests(_Tagged):
     style: Literal["assert"] = "assert"
     setup: str = ""
     cases: list[str] = Field(max_length=MAX_TEST_CASES)
 
 
-class StoredTests(Strict):
+class StoredTests(_Tagged):
     """A test set sent once to `PUT /v1/test-sets/{sha256}`, named by the hash of that body."""
 
     style: Literal["stored"] = "stored"
@@ -62,7 +73,7 @@ class StoredTests(Strict):
 InlineTests = Annotated[StdioTests | CallTests | AssertTests, Field(discriminator="style")]
 
 
-class CodeTask(Strict):
+class CodeTask(_Tagged):
     type: Literal["code"] = "code"
     tests: StdioTests | CallTests | AssertTests | StoredTests = Field(discriminator="style")
     scoring: Literal["all_pass", "pass_rate"] = "all_pass"
@@ -73,7 +84,7 @@ class CodeTask(Strict):
     """Code put before the program: imports that it may assume, or a signature that it continues."""
 
 
-class CustomTask(Strict):
+class CustomTask(_Tagged):
     type: Literal["custom"] = "custom"
     name: Name
     """A reward function that the verifier's operator installed."""
@@ -82,7 +93,7 @@ class CustomTask(Strict):
     """Given to the function in place of the item's prompt, which a batch of token ids lacks."""
 
 
-class ExternalTask(Strict):
+class ExternalTask(_Tagged):
     """The caller scores it, by answering the stream's `reward_request` lines."""
 
     type: Literal["external"] = "external"

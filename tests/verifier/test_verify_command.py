@@ -1,11 +1,15 @@
 import json
+import os
 import re
+import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.docs import examples
-from tests.support.processes import ROOT, VIGOR
+from tests.support.processes import ROOT, VIGOR, vigor_server
 from vigor_cli.completion_files import read_entries
 from vigor_proto import VigorError
 from vigor_trainer.data import DataConfig
@@ -54,3 +58,14 @@ def test_the_manuals_examples_print_what_they_say(verifier, capsys):
     for example in examples("docs/verifier.md", "python"):
         exec(example.replace("http://127.0.0.1:8701", verifier.server.url), {})
         assert capsys.readouterr().out.splitlines() == re.findall(r"print.*  # (.*)", example)
+
+
+def test_the_manuals_commands_run(tmp_path):
+    serving, grading = examples("docs/verifier.md", "sh")
+    _, _, service, *flags = shlex.split(serving, comments=True)
+    with vigor_server(service, *flags, "--workers=1"):
+        pass
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    subprocess.run(["bash", "-ec", grading], cwd=tmp_path, env=path, check=True, timeout=300)
+    verdicts = map(json.loads, (tmp_path / "verdicts.jsonl").read_text().splitlines())
+    assert [verdict["reward"] for verdict in verdicts] == [1, 0]
