@@ -6,18 +6,22 @@ and streaming the groups. It is shared among the rollouts in the groups, so disc
 
 import argparse
 import asyncio
+import contextlib
 import json
 import math
 import statistics
 import tempfile
 import time
 import timeit
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
 
 import psutil
 import uvloop
 
 from tests.support.allocators import Caller
-from tests.support.processes import Server, redis_server
+from tests.support.processes import Server, redis_server, vigor_server
 from tests.support.simulated_engine import REAL_TIMING, SimulatedEngine
 from tests.support.timed_stack import timed_stack
 
@@ -56,11 +60,24 @@ class Watch:
             await asyncio.sleep(HEALTH_EVERY_S)
 
 
+@contextlib.asynccontextmanager
+async def own_process(started: list[Server], **settings: Any) -> AsyncIterator[Caller]:
+    env = {
+        f"VIGOR_{name.upper()}": " ".join(value) if isinstance(value, list) else str(value)
+        for name, value in settings.items()
+    }
+    with contextlib.ExitStack() as running:
+        server = await asyncio.to_thread(running.enter_context, vigor_server("allocator", env=env))
+        started.append(server)
+        async with Caller(server.url) as api:
+            yield api
+
+
 async def measure(redis: Server, prompts: int, reply: bytes) -> str:
-    flags = ("--redis", redis.url, "--namespace", f"n{prompts}")
-    async with timed_stack(ENGINES, *flags, median_tokens=MEDIAN_TOKENS) as stack:
+    servers, flags = [redis], {"redis": redis.url, "namespace": f"n{prompts}"}
+    async with timed_stack(ENGINES, MEDIAN_TOKENS, partial(own_process, servers), **flags) as stack:
         await stack.run(8, 0, sampling={"max_tokens": 16})
-        processes = [psutil.Process(server.process.pid) for server in (stack.server, redis)]
+        processes = [psutil.Process(server.process.pid) for server in reversed(servers)]
         before = [cpu_s(process) for process in processes]
         watch = Watch(stack.api, processes[0], reply)
         _, summary = await stack.run(prompts, 1, sampling={"max_tokens": 8 * TOKENS})

@@ -1,43 +1,37 @@
-"""VIGOR with and without look-ahead, over HTTP, on simulated engines.
+"""VIGOR with and without look-ahead: the real allocator, over HTTP, on simulated engines."""
 
-The cases mostly wait for their engines, so they run side by side, each on processes of its own.
-"""
+import argparse
 
-import asyncio
-
-import uvloop
-
+from tests.support.skipping_clock import run_skipping_idle_time
 from tests.support.timed_stack import timed_stack
 
 PROMPTS, BATCHES, MEDIAN_TOKENS = 256, 4, 100
-CASES = [(2, 16), (8, 16), (2, 4)]
-"""Engines, and `max_tokens` as a multiple of the median length."""
-MODES = ("--no-lookahead", "--lookahead")
+CASES = ["2:1600", "8:1600", "2:400"]
 
 
-async def measure(engines: int, cap: int, mode: str, delay_s: float) -> tuple[list[float], int]:
-    await asyncio.sleep(delay_s)
-    async with timed_stack(engines, mode, median_tokens=MEDIAN_TOKENS) as stack:
-        sampling = {"max_tokens": cap * MEDIAN_TOKENS}
+async def measure(engines: int, max_tokens: int, *, lookahead: bool) -> tuple[list[float], int]:
+    async with timed_stack(engines, MEDIAN_TOKENS, lookahead=lookahead) as stack:
+        sampling = {"max_tokens": max_tokens}
         runs = [await stack.run(PROMPTS, step, sampling=sampling) for step in range(BATCHES)]
         return [seconds for seconds, _ in runs], stack.tokens
 
 
-async def main() -> None:
-    runs = [(*case, mode) for case in CASES for mode in MODES]
-    results = await asyncio.gather(*(measure(*run, 2.0 * n) for n, run in enumerate(runs)))
+async def main(cases: list[str]) -> None:
     print(f"{BATCHES} batches of {PROMPTS} prompts; median length {MEDIAN_TOKENS}")
-    print("engines  max_tokens  plain s  look-ahead s  speed-up  (each batch)   tokens")
-    for (engines, cap), (plain, plain_tokens), (eager, tokens) in zip(
-        CASES, results[::2], results[1::2], strict=True
-    ):
+    print("engines  max_tokens  plain s  look-ahead s  speed-up  (each batch)  tokens")
+    for engines, max_tokens in (map(int, case.split(":")) for case in cases):
+        plain, plain_tokens = await measure(engines, max_tokens, lookahead=False)
+        eager, tokens = await measure(engines, max_tokens, lookahead=True)
         each = [slow / fast for slow, fast in zip(plain, eager, strict=True)]
         print(
-            f"{engines:7}  {cap * MEDIAN_TOKENS:10}  {sum(plain) / BATCHES:7.1f}"
+            f"{engines:7}  {max_tokens:10}  {sum(plain) / BATCHES:7.1f}"
             f"  {sum(eager) / BATCHES:12.1f}  {sum(plain) / sum(eager):7.2f}x"
-            f"  {min(each):.2f} to {max(each):.2f}  {tokens / plain_tokens:6.3f}x"
+            f"  {min(each):.2f} to {max(each):.2f}  {tokens / plain_tokens:5.3f}x",
+            flush=True,
         )
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="ENGINES:MAX_TOKENS")
+    run_skipping_idle_time(main(parser.parse_args().cases))

@@ -1,22 +1,20 @@
-"""An allocator process in front of simulated engines with real timing, for benchmarks."""
+"""An allocator in front of simulated engines with real timing, for benchmarks."""
 
-import asyncio
 import collections
 import contextlib
 import json
 import resource
 import time
 
-from tests.support.allocators import Caller, batch_of
+from tests.support.allocators import allocator, batch_of
 from tests.support.fake_verifier import FakeVerifier
-from tests.support.processes import vigor_server
 from tests.support.simulated_engine import REAL_TIMING, SimulatedEngine
 from tests.support.simulated_model import VOCAB_SIZE
 
 
 class TimedStack:
-    def __init__(self, server, api, engines):
-        self.server, self.api, self.engines = server, api, engines
+    def __init__(self, api, engines):
+        self.api, self.engines = api, engines
 
     @property
     def tokens(self):
@@ -39,18 +37,16 @@ class TimedStack:
 
 
 @contextlib.asynccontextmanager
-async def timed_stack(engines, *flags, **engine_options):
+async def timed_stack(engines, median_tokens, start=allocator, **flags):
+    """`start(**flags)` runs the allocator: by default in this process too."""
     # The engines share this process, and each request in flight holds a socket.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
     async with contextlib.AsyncExitStack() as parts:
-        options = REAL_TIMING | {"keeps_requests": False} | engine_options
+        options = REAL_TIMING | {"keeps_requests": False, "median_tokens": median_tokens}
         pool = [await parts.enter_async_context(SimulatedEngine(**options)) for _ in range(engines)]
         verifier = await parts.enter_async_context(FakeVerifier())
         verifier.calls = collections.deque(maxlen=0)
-        urls = [part for engine in pool for part in ("--engine", engine.url)]
-        server = vigor_server(
-            "allocator", *urls, "--verifier", verifier.url, "--vocab-size", VOCAB_SIZE, *flags
-        )
-        parts.push(await asyncio.to_thread(server.start))
-        yield TimedStack(server, await parts.enter_async_context(Caller(server.url)), pool)
+        flags |= {"engine": [engine.url for engine in pool], "verifier": [verifier.url]}
+        api = await parts.enter_async_context(start(vocab_size=VOCAB_SIZE, **flags))
+        yield TimedStack(api, pool)

@@ -138,7 +138,7 @@ function op.accept()
   use_test_sets(options.test_sets)
   if not make_room(math.max(size, options.reserved)) then
     leave_test_sets(options.test_sets)
-    return { 'too_large', {} }
+    return { 'no_room', {} }
   end
   redis.call('HSET', batch, 'format', options.format, 'attempt', options.attempt,
     'digest', options.digest, 'status', 'queued', 'header', ARGV[3], 'tally', ARGV[4],

@@ -84,7 +84,7 @@ class MemoryJournal(Journal):
         self._use_test_sets(batch.test_sets)
         if not self._make_room(max(size, batch.reserved)):
             self._leave_test_sets(batch.test_sets)
-            raise self.capacity.too_large()
+            raise self.capacity.no_room()
         stored = self._batches[batch.id] = self._open[batch.id] = _Batch(batch, batch.blobs, size)
         self._charge_open(stored)
         return stored.state()
@@ -180,7 +180,7 @@ class MemoryJournal(Journal):
 
     async def put_test_set(self, sha256: str, body: bytes) -> None:
         if sha256 not in self._test_sets and not self._make_room(len(body)):
-            raise self.capacity.too_large()
+            raise self.capacity.no_room()
         self._test_sets[sha256] = body
         self._charge(("tests", sha256), len(body))
         if sha256 not in self._test_set_users:

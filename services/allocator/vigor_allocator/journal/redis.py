@@ -134,8 +134,8 @@ class RedisJournal(Journal):
                 raise MissingTestSets([sha.decode() for sha in detail])
             case b"too_many":
                 raise self.capacity.too_many()
-            case b"too_large":
-                raise self.capacity.too_large()
+            case b"no_room":
+                raise self.capacity.no_room()
         state = _state(batch.id, detail)
         assert state is not None
         return state
@@ -218,7 +218,7 @@ class RedisJournal(Journal):
 
     async def put_test_set(self, sha256: str, body: bytes) -> None:
         if not await self._call("put_test_set", [body], sha256=sha256):
-            raise self.capacity.too_large()
+            raise self.capacity.no_room()
 
     async def test_set(self, sha256: str) -> bytes | None:
         with _reaching_redis():

@@ -66,7 +66,7 @@ class Capacity:
     def too_many(self) -> JournalFull:
         return JournalFull(f"{self.max_open} batches are open already (--max-open-batches)")
 
-    def too_large(self) -> JournalFull:
+    def no_room(self) -> JournalFull:
         return JournalFull(
             f"open and unread batches fill the journal's {self.max_bytes // 2**20} MB "
             "(--max-journal-mb)"

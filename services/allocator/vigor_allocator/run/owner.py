@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from dataclasses import dataclass
 
@@ -23,8 +22,6 @@ from vigor_allocator.run.slots import Slots
 from vigor_allocator.run.writer import Writer
 from vigor_proto import VigorError
 from vigor_proto.batches import BatchSettings
-
-_log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_S = 1.0
 _LAST_FLUSH_S = 3.0
@@ -152,7 +149,8 @@ class Owner:
         if cause := self._services.pool.why_unready():
             return cause
         if self._session is None:
-            return f"the engines must first hold policy version {self._settings.min_policy_version}"
+            version = self._settings.min_policy_version
+            return f"it needs policy version {version} or later, and no update under way"
         return self._slots.grader.failure if self._slots else None
 
 

@@ -1,8 +1,11 @@
 import asyncio
 import json
 import os
+import re
 
 from tests.support.docs import blocks, examples
+from tests.support.processes import ROOT
+from vigor_cli.commands.serve import parse_settings
 
 
 async def test_the_curl_examples_work_and_answer_as_shown(api):
@@ -28,3 +31,12 @@ async def test_the_curl_examples_work_and_answer_as_shown(api):
     assert [r["reward"] for r in own["rollouts"]] == [
         -len(r["text"]) / 100 for r in own["rollouts"]
     ]
+
+
+def test_the_manuals_command_and_defaults_are_the_real_ones():
+    [command] = examples("docs/allocator.md", "sh")
+    assert parse_settings("allocator", command.replace("\\", "").split()[3:]).redis
+    listed = re.findall(r"\| `--([a-z-]+)` \| (\d+)", (ROOT / "docs/allocator.md").read_text())
+    defaults = parse_settings("allocator", [])
+    assert listed
+    assert all(getattr(defaults, flag.replace("-", "_")) == int(value) for flag, value in listed)
