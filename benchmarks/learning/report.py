@@ -66,8 +66,10 @@ def _with_interval(estimate: Estimate, shown: Callable[[float], str]) -> str:
 def plot(by_regime: Mapping[str, Findings], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, (regime, findings) in zip(figure.subplots(1, 2), by_regime.items(), strict=True):
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    for axes, (regime, findings) in zip(
+        figure.subplots(1, len(by_regime)), by_regime.items(), strict=True
+    ):
         thousands = np.array(findings.grid) / 1000
         for name, found in findings.variants.items():
             mean, low, high = np.array([(p.mean, p.low, p.high) for p in found.curve]).T

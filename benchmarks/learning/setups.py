@@ -23,13 +23,17 @@ def _of(strategy: dict[str, Any], **rest: Any) -> Setup:
 
 def setups(regime: str) -> dict[str, Setup]:
     # `until_correct` spends less on an easier prompt, so it needs more of them for 512 rollouts.
-    selected, shuffled = {"mixed": (192, 176), "split": (384, 304)}[regime]
+    selected, shuffled = (384, 304) if regime == "split" else (192, 176)
     until_correct, thompson = {"name": "until_correct"}, {"name": "thompson"}
-    return {
+    leading = {
         BASELINE: _uniform(8),
         RECOMMENDED: _of(until_correct, advantage=_LIKELIHOOD, selector=thompson, groups=selected),
         "VIGOR": _of({"name": "vigor"}),
         "uniform, 128 x 4": _uniform(4),
+    }
+    if regime == "open":
+        return leading
+    return leading | {
         "VIGOR, random cuts": _of({"name": "vigor", "score": "random"}),
         "VIGOR, hardest first": _of({"name": "vigor", "score": "difficulty"}),
         "GRESO": _uniform(8, selector={"name": "greso"}),

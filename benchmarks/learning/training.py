@@ -1,6 +1,7 @@
 """One run: the project's selectors, strategies, advantages and loss around a tiny model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from pydantic import Field
 
 from benchmarks.learning.model import ANSWER_TOKENS, PROMPT_TOKENS, Policy, answer_logprobs
-from benchmarks.learning.task import HELD_OUT, PROMPTS, SUMS, pass_rates, starting_model
+from benchmarks.learning.task import PROMPTS, SUMS, rewards_of, score, starting_model
 from vigor_core import Curriculum, Recipe, ScoredGroup, Visit, Wanted, allocate, deal, is_mixed
 from vigor_core.advantages import RlZvp
 from vigor_proto import Method
@@ -50,21 +51,22 @@ def train(regime: str, setup: Setup, lr: float, seed: int, rollouts: int = ROLLO
     recipe = Recipe.of(setup, setup.groups, selector=setup.selector, reuse=setup.reuse)
     curriculum = Curriculum(recipe, [str(problem) for problem in PROMPTS], seed=seed)
     allocation = Allocation.model_validate({"seed": seed, **recipe.rules.resolved()})
+    sample = partial(_sample, regime, policy, random)
     marks = np.linspace(0, rollouts, EVALUATIONS + 1)
-    curve = {0: float(pass_rates(policy, HELD_OUT).mean())}
+    curve = {0: score(regime, policy)}
     generated = mixed = 0
     while generated < rollouts:
         allocation.step += 1
         optimizer.param_groups[0]["lr"] = lr * min(1, allocation.step / _WARMUP_STEPS)
         priors = {choice.id: choice.prior for choice in curriculum.select(allocation.step)}
-        groups = allocate(list(priors), lambda w: _sample(policy, w, random), allocation, priors)
+        groups = allocate(list(priors), sample, allocation, priors)
         kept = [_reused(curriculum, allocation.step, g) for g in groups if g.outcome == "kept"]
         curriculum.observe(allocation.step, map(_visit, groups))
         _update(policy, optimizer, kept, setup, recipe)
         generated += sum(len(group.rewards) for group in groups)
         mixed += sum(len(group.rewards) for group in groups if is_mixed(group.rewards))
         if generated >= marks[marks > max(curve)][0]:
-            curve[generated] = float(pass_rates(policy, HELD_OUT).mean())
+            curve[generated] = score(regime, policy)
     scores = np.interp(marks, list(curve), list(curve.values()))
     return Result(scores.round(4).tolist(), allocation.step, round(mixed / generated, 3))
 
@@ -83,7 +85,7 @@ def _tokens(rows: np.ndarray) -> torch.Tensor:
 
 
 def _sample(
-    policy: Policy, wanted: list[Wanted], random: np.random.Generator
+    regime: str, policy: Policy, random: np.random.Generator, wanted: list[Wanted]
 ) -> list[tuple[int, float]]:
     truth = SUMS[[int(slot.prompt_id) for slot in wanted]]
     rows = truth[:, :PROMPT_TOKENS] @ _PLACES[:PROMPT_TOKENS]
@@ -94,7 +96,7 @@ def _sample(
             chances = policy(_tokens(prefixes)[:, :length], wanted=1)[:, 0].exp().numpy()
         digits = (chances.cumsum(1)[which, :-1] < random.random((len(rows), 1))).sum(1)
         rows = rows + digits * _PLACES[length]
-    rewards = (rows == truth @ _PLACES).astype(float)
+    rewards = rewards_of(regime, rows, truth @ _PLACES)
     return list(zip(rows.tolist(), rewards.tolist(), strict=True))
 
 

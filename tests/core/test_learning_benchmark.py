@@ -5,7 +5,7 @@ import torch
 from benchmarks.learning import search, training
 from benchmarks.learning.model import Policy
 from benchmarks.learning.setups import RECOMMENDED, setups
-from benchmarks.learning.task import SUMS, pass_rates
+from benchmarks.learning.task import SUMS, pass_rates, tens_pass_rates
 from tests.support.processes import ROOT
 from vigor_core import Recipe, Wanted
 from vigor_trainer.config import load_config
@@ -19,11 +19,14 @@ def untrained(_=None):
     return policy
 
 
-def test_sampled_rewards_match_the_exact_pass_rate():
+@pytest.mark.parametrize(("regime", "exact"), [("mixed", pass_rates), ("open", tens_pass_rates)])
+def test_sampled_rewards_match_the_exact_pass_rate(regime, exact):
     policy, problem = untrained(), np.flatnonzero(SUMS[:, 4:].max(1) <= 1)[7]
     wanted = [Wanted(str(problem), index, 0) for index in range(20_000)]
-    rewards = [reward for _, reward in training._sample(policy, wanted, np.random.default_rng(0))]
-    assert np.mean(rewards) == pytest.approx(pass_rates(policy, [problem])[0], rel=0.15)
+    _, rewards = zip(
+        *training._sample(regime, policy, np.random.default_rng(0), wanted), strict=True
+    )
+    assert np.mean(rewards) == pytest.approx(exact(policy, [problem])[0], rel=0.15)
 
 
 def test_results_are_kept_and_not_trained_again(tmp_path, monkeypatch):

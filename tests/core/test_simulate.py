@@ -137,10 +137,13 @@ def test_bad_input_gets_one_clear_message(capsys, tmp_path, text, flags, message
     assert message in capsys.readouterr().err
 
 
-def test_it_predicts_a_real_run_of_the_demo(simulate):
-    path = DEMO / "demo-vigor.jsonl"
-    rollouts, mixed = mean_step([json.loads(line) for line in path.read_text().splitlines()])
-    found = simulate(path, "vigor", flags=["--steps=12"])["variants"]["vigor"]
+@pytest.mark.parametrize("strategy", ["vigor", "uniform"])
+def test_a_vigor_run_of_the_demo_predicts_real_runs(simulate, strategy):
+    lines = (DEMO / f"demo-{strategy}.jsonl").read_text().splitlines()
+    rollouts, mixed = mean_step([json.loads(line) for line in lines])
+    found = simulate(DEMO / "demo-vigor.jsonl", strategy, flags=["--steps=12"])["variants"][
+        strategy
+    ]
     assert within_error(found["rollouts"], rollouts)
     assert within_error(found["mixed_groups"], mixed)
 

@@ -17,6 +17,7 @@ PASS_RATES = np.sin(np.linspace(0, np.pi / 2, 25)) ** 2
 """The rates that a prompt can have: closer together near 0 and 1, where small steps matter."""
 
 _PRIOR_PROMPTS = 2.0
+_LATENESS_SIGMA = 0.4
 _MOST_PHASES = 12
 _LEAST_VISITS_IN_A_PHASE = 32
 _FIRST_SWEEPS, _SWEEPS = 100, 25
@@ -89,12 +90,14 @@ class World:
     """[phase, prompt]: the observation that the prompt's rollouts resemble."""
     pass_rate: Floats
     """[phase, prompt]"""
+    lateness: float = 1.0
+    """Another run learns sooner or later than the recorded one: this power bends its time."""
 
     def rollouts(
         self, prompts: Ints, progress: float, random: np.random.Generator
     ) -> tuple[Floats, Floats]:
         """A reward and a length for each entry of `prompts`, at a share of the way through."""
-        phase = int(progress * self.recording.phases)
+        phase = int(progress**self.lateness * self.recording.phases)
         right = random.random(len(prompts)) < self.pass_rate[phase, prompts]
         return self.recording.rollouts(self.observed[phase, prompts], right, random)
 
@@ -118,9 +121,8 @@ def worlds(recording: Recording, random: np.random.Generator) -> Iterator[World]
             np.add.at(counts, phase, random.multinomial(alike, _shares(likelihood * spread[phase])))
             spread = _shares(random.gamma(counts) + 1e-100)
         posterior = _shares(likelihood * spread[phase])[kind.ravel()]
-        yield World(
-            recording, observed, _pass_rates(recording, observed, spread, posterior, random)
-        )
+        pass_rate = _pass_rates(recording, observed, spread, posterior, random)
+        yield World(recording, observed, pass_rate, random.lognormal(0, _LATENESS_SIGMA))
         sweeps = _SWEEPS
 
 
