@@ -76,7 +76,7 @@ class _Examination:
             fix = "set sampling.top_p = 1, and give the engines the flags in docs/engines.md"
             check("logprobs", lambda: self._compare_logprobs(tolerance), fix)
         if self._has_code:
-            fix = "run the verifier on Linux with Landlock and seccomp allowed"
+            fix = "mend that cause; the verifier needs Linux with Landlock and seccomp allowed"
             check("sandbox", self._judge_code, fix)
         else:
             self._checks.note("sandbox", "not needed, since the data has no code tasks")
