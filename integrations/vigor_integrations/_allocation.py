@@ -1,0 +1,164 @@
+"""Runs a strategy in a stack's own process. The stack generates and scores each rollout."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Generic, TypeVar
+
+from pydantic import Field, ValidationError
+
+from vigor_core import ClosedGroup, Replay, Rules, SettingsError, is_mixed
+from vigor_core.lookahead import Lookahead
+from vigor_core.strategy import Budgeted
+from vigor_integrations._support import refuse
+from vigor_proto import Method
+from vigor_proto.base import Strict
+from vigor_proto.batches import Allocation
+from vigor_proto.errors import field_faults
+
+T = TypeVar("T")
+RollOut = Callable[[int, int], Coroutine[Any, Any, tuple[T, float | None]]]
+"""From a prompt's place and a rollout's number: the rollout and its reward, None if it failed."""
+
+# Without priors these silently equal `uniform`.
+_NEED_HISTORY = ("vip", "knapsack")
+
+
+class Options(Strict):
+    strategy: dict[str, Any] = Field(default_factory=dict)
+    success_threshold: float = 1.0
+    lookahead: bool = True
+
+
+@dataclass(frozen=True)
+class Allocated(Generic[T]):
+    groups: list[list[T]]
+    """For each prompt, in order. Empty for one that failed."""
+    unused: list[T]
+    """Wrong guesses of look-ahead, and the rollouts of failed prompts."""
+    metrics: dict[str, float]
+
+
+class Allocator:
+    """Spends `mean_rollouts` for each prompt, so the stack trains on as many rows as before."""
+
+    def __init__(self, options: Mapping[str, Any] | None, mean_rollouts: int) -> None:
+        try:
+            self._options = Options.model_validate(options or {})
+        except ValidationError as error:
+            raise SettingsError(*field_faults(error.errors(), "vigor")) from None
+        self._mean_rollouts = mean_rollouts
+
+    def require_supported(self, stack: str, prompts: int, causes: Iterable[str]) -> None:
+        """`causes` are what is wrong with the stack's own settings."""
+        refuse(f"the {stack} adapter", [*causes, *self._faults(prompts)])
+
+    async def run(self, step: int, prompts: int, roll_out: RollOut[T]) -> Allocated[T]:
+        """Keeps nothing between steps, so a repeated or resumed step decides as it did before."""
+        replay = self._replay(step, prompts)
+        lookahead = Lookahead(replay, prompts, self._options.success_threshold)
+        slots = _Slots(roll_out)
+        closed: list[ClosedGroup] = []
+        try:
+            while True:
+                progress = replay.advance()
+                closed += progress.closed
+                if replay.done:
+                    break
+                slots.start((slot.prompt, slot.number) for slot in progress.needed)
+                if self._options.lookahead and lookahead.is_due(slots.running):
+                    sizes = lookahead.likely_sizes().tolist()
+                    slots.start((p, n) for p, size in enumerate(sizes) for n in range(size))
+                for prompt, number, reward in await slots.finished():
+                    if reward is None:
+                        replay.fail(prompt, number)
+                    else:
+                        replay.record(prompt, number, reward)
+                        lookahead.record(prompt, reward)
+            # Cancelling would not stop the stack's engine, which is about to sleep or load weights.
+            while slots.running:
+                await slots.finished()
+        finally:
+            await slots.cancel()
+        return _allocated(sorted(closed, key=lambda group: group.prompt), slots.rollouts)
+
+    def _rules(self, **changes: int) -> Rules:
+        strategy = Method(**{"name": "vigor", **self._options.strategy, **changes})
+        threshold = self._options.success_threshold
+        return Rules.of(Allocation(strategy=strategy, success_threshold=threshold))
+
+    def _replay(self, step: int, prompts: int) -> Replay:
+        rules = self._rules(budget=prompts * self._mean_rollouts)
+        # Places, since verl's ids are random and would break ties anew after a resume.
+        return Replay(rules, [str(place) for place in range(prompts)], step=step)
+
+    def _faults(self, prompts: int) -> Iterator[str]:
+        strategy = self._rules().strategy
+        if not isinstance(strategy, Budgeted):
+            yield f"the strategy {strategy.name} cannot give a fixed number of rows; try vigor"
+        elif strategy.name in _NEED_HISTORY:
+            yield f"the strategy {strategy.name} needs prompts' history, which `vigor train` keeps"
+        elif strategy.budget is not None:
+            yield "the strategy must have no budget, since the batch's size sets it"
+        elif getattr(strategy, "audit", 0):
+            yield "the strategy must have no audit, which needs `vigor train`"
+        else:
+            first_round = Counter(slot.prompt for slot in self._replay(0, prompts).advance().needed)
+            if min(first_round[prompt] for prompt in range(prompts)) < 2:
+                yield "every prompt needs 2 rollouts or more, since a group of one has no baseline"
+
+
+class _Slots(Generic[T]):
+    """One step's rollouts, by prompt and number. Each is started once."""
+
+    def __init__(self, roll_out: RollOut[T]) -> None:
+        self.rollouts: dict[tuple[int, int], T] = {}
+        self._roll_out = roll_out
+        self._started: set[tuple[int, int]] = set()
+        self._tasks: dict[asyncio.Task[tuple[T, float | None]], tuple[int, int]] = {}
+        self._done: asyncio.Queue[asyncio.Task[tuple[T, float | None]]] = asyncio.Queue()
+
+    @property
+    def running(self) -> int:
+        return len(self._tasks)
+
+    def start(self, slots: Iterable[tuple[int, int]]) -> None:
+        for slot in slots:
+            if slot not in self._started:
+                self._started.add(slot)
+                task = asyncio.create_task(self._roll_out(*slot))
+                task.add_done_callback(self._done.put_nowait)
+                self._tasks[task] = slot
+
+    async def finished(self) -> list[tuple[int, int, float | None]]:
+        """Waits for one at least. Raises what a rollout raised."""
+        tasks = [await self._done.get()]
+        tasks += [self._done.get_nowait() for _ in range(self._done.qsize())]
+        results = []
+        for task in tasks:
+            slot = self._tasks.pop(task)
+            self.rollouts[slot], reward = task.result()
+            results.append((*slot, reward))
+        return results
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+def _allocated(closed: list[ClosedGroup], rollouts: dict[tuple[int, int], T]) -> Allocated[T]:
+    groups = [
+        [rollouts.pop((g.prompt, n)) for n, kept in enumerate(g.train) if kept] for g in closed
+    ]
+    metrics: dict[str, float] = {"vigor/unused_rollouts": len(rollouts)}
+    if scored := [group for group in closed if group.rewards]:
+        metrics |= {
+            # Later rounds oversample some prompts, so only the first compares with plain GRPO.
+            "vigor/reward": fmean(fmean(g.rewards[: g.rounds.count(1)]) for g in scored),
+            "vigor/mixed_groups": fmean(is_mixed(group.rewards) for group in scored),
+            "vigor/largest_group": max(len(group.rewards) for group in scored),
+        }
+    return Allocated(groups, list(rollouts.values()), metrics)

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Tests the adapters against real verl and SkyRL, and against slime if VIGOR_TEST_SLIME names a
+# checkout. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+packages=$PWD/.cache/stacks
+
+# Without their dependencies, which include GPU builds of torch. .venv has the rest.
+wanted=$({ .venv/bin/python --version; cat tests/stacks/requirements.txt; } | sha256sum)
+if [ "$(cat "$packages/stamp" 2>/dev/null)" != "$wanted" ]; then
+    rm -rf "$packages"
+    .venv/bin/pip install --quiet --no-deps --no-compile --target "$packages" \
+        --requirement tests/stacks/requirements.txt
+    # verl's and TransferQueue's wheels each bring a `tests`, which would hide ours.
+    rm -rf "$packages/tests"
+    echo "$wanted" > "$packages/stamp"
+fi
+export PYTHONPATH=$PWD:$packages RAY_USAGE_STATS_ENABLED=0 HF_HUB_OFFLINE=1
+
+# Ray probes for the host's address and listens on it, so the network has nothing but loopback.
+command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2 >/dev/null; }
+as_root=()
+[ "$(id -u)" = 0 ] || as_root=(--map-root-user)
+exec unshare --net "${as_root[@]}" -- sh -c 'ip link set lo up && exec "$@"' sh \
+    .venv/bin/pytest -q -rs tests/stacks "$@"
