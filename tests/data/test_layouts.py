@@ -10,6 +10,7 @@ from vigor_trainer.data import DataConfig
 from vigor_trainer.data.layouts import read_problem
 from vigor_trainer.data.rendering import dress
 from vigor_trainer.data.rows import UnusableRow
+from vigor_verifier.math.grader import grade, read_gold
 
 USER = [{"role": "user", "content": "Q"}]
 
@@ -30,7 +31,7 @@ def packed(value):
         ({"problem": "Q", "answer": 27.0, "solution": "prose"}, USER, "27"),
         ({"problem": "Q", "answer": 0}, USER, "0"),
         ({"problem": "Q", "answer": 1e-7}, USER, "0.0000001"),
-        ({"problem": "Q", "solution": r"\boxed{1}, no: $\boxed{\{2^{3}\}}$"}, USER, r"\{2^{3}\}"),
+        ({"problem": "Q", "solution": r"So: $\boxed{\{2^{3}\}}$"}, USER, r"\{2^{3}\}"),
         ({"prompt": USER, "solution": "5"}, USER, "5"),
         ({"prompt": json.dumps(USER), "solution": "5"}, USER, "5"),
         ({"prompt": repr(USER), "solution": "5"}, USER, "5"),
@@ -143,3 +144,36 @@ def test_a_template_leaves_other_braces_alone():
         {"role": "system", "content": "S"},
         {"role": "user", "content": "Sets: {topic} \\boxed{}\n\nGo."},
     ]
+
+
+@pytest.mark.parametrize(
+    ("gold", "ability"),
+    [
+        ('[{"input": "1", "output": "2"}]', None),
+        ('{"style": "stdio", "cases": [{"input": "1", "output": "2"}]}', None),
+        (packed('{"inputs": ["1"], "outputs": ["2"]}'), "code"),
+        ('["assert f()"]', "Coding"),
+    ],
+)
+def test_verl_tests_are_never_taken_for_a_math_answer(gold, ability):
+    row = {"prompt": USER, "ability": ability, "reward_model": {"ground_truth": gold}}
+    assert len(read(row).task.tests.cases) == 1
+
+
+def test_task_settings_may_name_the_type():
+    settings = {"type": "math", "format": "boxed"}
+    assert read({"prompt": "Q", "answer": "1"}, task=settings).task.format == "boxed"
+
+
+@pytest.mark.parametrize(
+    ("solution", "right", "wrong"),
+    [
+        (r"So x is $\boxed{2}$ or $\boxed{3}$. Check it.", "2, 3", "3"),
+        (r"$x = \boxed{2}$ and $y = \boxed{3}$", "x = 2, y = 3", "3"),
+        (r"\boxed{1}, no: $\boxed{3}$", "3", "1, 3"),
+    ],
+)
+def test_a_gold_of_several_boxes_keeps_them_all(solution, right, wrong):
+    gold = read_gold(read({"problem": "Q", "solution": solution}).task.answer)
+    verdicts = [grade(gold, f"\\boxed{{{text}}}", "any", 0)[0] for text in (right, wrong)]
+    assert verdicts == [True, False]

@@ -171,3 +171,11 @@ def test_sources_are_joined_with_distinct_ids_and_no_repeats(tmp_path):
 def test_a_custom_task_carries_its_prompt(tmp_path):
     dataset = load(tmp_path / "rows.jsonl", LINES, task={"type": "custom", "name": "mine"})
     assert dataset.examples[0].task.prompt == ROWS[0]["prompt"]
+
+
+def test_a_rows_own_test_cases_are_not_taken_for_rows(tmp_path):
+    row = {"prompt": "Q", "tests": [{"input": "1", "output": "2"}, {"input": "2", "output": "3"}]}
+    dataset = load(tmp_path / "jq.jsonl", json.dumps(row, indent=2))
+    assert [len(example.task.tests.cases) for example in dataset.examples] == [2]
+    wrapped = json.dumps({"description": "Two sums", "data": ROWS})
+    assert rows_of(load(tmp_path / "wrapped.json", wrapped)) == ROWS

@@ -21,7 +21,7 @@ def gold_answer(cell: Any, may_be_worked: bool = False) -> str:
     if "####" in text:
         text = text.rpartition("####")[2].strip().partition("\n")[0]
         text = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
-    elif (boxed := _last_box(text)) is not None:
+    elif (boxed := _boxed(text)) is not None:
         text = boxed
     elif may_be_worked and len(text) > _LONGEST_BARE_SOLUTION:
         raise UnusableRow("a worked solution with no \\boxed answer")
@@ -45,7 +45,8 @@ def _as_text(cell: Any) -> str:
     raise UnusableRow("an answer that is not text or a number")
 
 
-def _last_box(text: str) -> str | None:
+def _boxed(text: str) -> str | None:
+    """What the one box holds. Of several, all are kept: the verifier knows which go together."""
     openings = list(_BOX.finditer(text))
     if not openings:
         return None
@@ -53,5 +54,5 @@ def _last_box(text: str) -> str | None:
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return text[start : brace.start()]
+            return text[start : brace.start()] if len(openings) == 1 else text[: brace.end()]
     raise UnusableRow("a \\boxed answer that is never closed")

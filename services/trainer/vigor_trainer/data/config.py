@@ -56,7 +56,8 @@ class DataConfig(Strict):
             CustomTask.model_validate(task)
             return task
         # A file may hold math and code, and each kind takes its own settings.
-        for_math = {key: task[key] for key in task.keys() & MathTask.model_fields.keys() - {"type"}}
+        own = MathTask.model_fields.keys() - (set() if task.get("type") == "math" else {"type"})
+        for_math = {key: task[key] for key in task.keys() & own}
         for_code = {key: task[key] for key in task.keys() - for_math.keys()}
         MathTask.model_validate({"answer": "", **for_math})
         CodeTask.model_validate({"tests": {"style": "assert", "cases": []}, **for_code})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from vigor_proto import CodeTask, CustomTask, MathTask
 from vigor_proto.errors import describe_faults, field_faults
@@ -24,7 +24,7 @@ _QUESTIONS = ("question", "problem", "question_content", "description", "content
 _ANSWERS = ("answer", "final_answer", "ground_truth", "solution")
 _TESTS = ("tests", "input_output", "test_list", "test")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-_TESTS_AS_TEXT = re.compile(r'\s*\{.*"(inputs|assert_case)"', re.S)
+_TESTS_AS_TEXT = re.compile(r'\s*(\[\s*)?\{.*"(inputs?|input_output|assert_case|cases)"\s*:', re.S)
 _TASK: TypeAdapter[MathTask | CodeTask | CustomTask] = TypeAdapter(VerifiedTask)
 
 
@@ -65,13 +65,13 @@ def _as_unusable() -> Iterator[None]:
 
 def _applies(key: str, task: Cells) -> bool:
     """In a file of math and code, each kind takes its own settings."""
-    kinds = {"math": MathTask, "code": CodeTask, "custom": CustomTask}
+    kinds: dict[str, type[BaseModel]] = {"code": CodeTask, "custom": CustomTask}
     return key in kinds.get(task["type"], MathTask).model_fields
 
 
 def _mapped(cells: Cells, config: DataConfig) -> Cells:
     parts = set(config.columns)
-    hidden = _PROMPTS + _QUESTIONS if parts & {"prompt", "question"} else ()
+    hidden: tuple[str, ...] = _PROMPTS + _QUESTIONS if parts & {"prompt", "question"} else ()
     if parts & {"answer", "tests", "task"}:
         hidden += (*_ANSWERS, *_TESTS, "task", "reward_model", "entry_point", "public_test_cases")
     mapped = {name: cell for name, cell in cells.items() if name not in hidden}
@@ -104,7 +104,7 @@ def _task(cells: Cells, config: DataConfig) -> dict[str, Any]:
         return {key: value for key, value in structured(given).items() if value is not None}
     if cells.get("reward_model"):
         gold = structured(cells["reward_model"])["ground_truth"]
-        if isinstance(gold, dict) or (isinstance(gold, str) and _TESTS_AS_TEXT.match(gold)):
+        if _holds_tests(gold, cells.get("ability")):
             return code_task(read_tests(gold, None, str(cells.get("prompt"))))
         return {"type": "math", "answer": gold_answer(gold)}
     if code := _code_columns(cells):
@@ -113,6 +113,13 @@ def _task(cells: Cells, config: DataConfig) -> dict[str, Any]:
     if name := next((name for name in _ANSWERS if name in cells), None):
         return {"type": "math", "answer": gold_answer(cells[name], name == "solution")}
     raise UnusableRow(f"no answer or tests among the columns {_listed(cells)}")
+
+
+def _holds_tests(gold: Any, ability: Any) -> bool:
+    """Tests that were taken for a math answer would score every program 0."""
+    if isinstance(gold, dict) or (isinstance(gold, str) and _TESTS_AS_TEXT.match(gold)):
+        return True
+    return str(ability).lower() in ("code", "coding")
 
 
 def _code_columns(cells: Cells) -> dict[str, Any] | None:

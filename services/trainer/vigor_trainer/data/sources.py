@@ -56,7 +56,7 @@ def _read(source: str, prompt_columns: Collection[str], encoding: str | None) ->
         looks_like_json = text.read(4096).lstrip().startswith(("{", "["))
         text.seek(0)
         if looks_like_json or {".json", ".jsonl", ".ndjson"} & set(path.suffixes):
-            yield from _json(text)
+            yield from _json(text, prompt_columns)
         else:
             yield from _csv(text, prompt_columns)
 
@@ -79,7 +79,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def _json(text: IO[str]) -> Iterator[Row]:
+def _json(text: IO[str], prompt_columns: Collection[str]) -> Iterator[Row]:
     first_lines = list(islice(filter(str.strip, _lines(text)), 2))
     text.seek(0)
     if len(first_lines) == 2 and any(map(_is_one_object, first_lines)) and _opens(first_lines[0]):
@@ -87,7 +87,8 @@ def _json(text: IO[str]) -> Iterator[Row]:
     document = text.read(MAX_DOCUMENT_CHARS + 1)
     if len(document) > MAX_DOCUMENT_CHARS:
         raise ValueError("a JSON document is limited to 2 GB; save it as JSON Lines")
-    return _numbered(record for value in _values(document) for record in _records(value))
+    values = _values(document)
+    return _numbered(record for value in values for record in _records(value, prompt_columns))
 
 
 def _opens(line: str) -> bool:
@@ -123,15 +124,20 @@ def _values(document: str) -> Iterator[Any]:
         yield value
 
 
-def _records(value: Any) -> list[Any]:
+def _records(value: Any, prompt_columns: Collection[str]) -> list[Any]:
     if isinstance(value, list):
         return value
     if isinstance(value, dict):
         tables = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        # A wrapper such as {"data": [...]}, as opposed to one row with a list of messages.
-        if len(tables) == 1 and "role" not in tables[0][0]:
-            return tables[0]
+        # A wrapper such as {"data": [...]}, as opposed to one row with messages or test cases.
+        if len(tables) == 1 and "role" not in (first := tables[0][0]):
+            is_row = _has_any(value, prompt_columns) and not _has_any(first, prompt_columns)
+            return [value] if is_row else tables[0]
     return [value]
+
+
+def _has_any(record: dict[str, Any], columns: Collection[str]) -> bool:
+    return any(column_name(name) in columns for name in record)
 
 
 def _csv(text: IO[str], prompt_columns: Collection[str]) -> Iterator[Row]:
