@@ -71,6 +71,12 @@ def test_paths_are_found_beside_the_config_and_then_here(load, tmp_path, monkeyp
     assert config.model.name == str(tmp_path / "weights")
 
 
+def test_a_plugin_file_is_found_beside_the_config(load, tmp_path):
+    (tmp_path / "reward.py").touch()
+    config = load("--verifier.plugins reward.py:mine --verifier.plugins package.rewards:theirs")
+    assert config.verifier.plugins == [f"{tmp_path}/reward.py:mine", "package.rewards:theirs"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "text", "message"),
     [

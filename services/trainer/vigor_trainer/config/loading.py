@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -23,7 +23,7 @@ Key = tuple[str, ...]
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """The config in a TOML file, after `overrides` such as `["--run.steps", "3"]`.
 
-    Data files and model folders are looked for beside the file, then in the working directory.
+    Data, models and plugin files are looked for beside the file, then in the working directory.
     """
     path = Path(path).expanduser()
     sections = _read_toml(path)
@@ -166,9 +166,18 @@ def _with_absolute_paths(config: Config, folder: Path) -> Config:
     config.run.dir = config.run.dir.expanduser().absolute()
     if config.engine.weights_dir:
         config.engine.weights_dir = config.engine.weights_dir.expanduser().absolute()
-    name = Path(config.model.name).expanduser()
-    for model in (folder / name, name):
-        if model.is_dir():
-            config.model.name = str(model.resolve())
-            break
+    config.model.name = _located(config.model.name, folder, Path.is_dir)
+    config.verifier.plugins = [_located_plugin(name, folder) for name in config.verifier.plugins]
     return config
+
+
+def _located_plugin(plugin: str, folder: Path) -> str:
+    source, _, function = plugin.rpartition(":")
+    if not source.endswith(".py"):
+        return plugin
+    return f"{_located(source, folder, Path.is_file)}:{function}"
+
+
+def _located(name: str, folder: Path, is_there: Callable[[Path], bool]) -> str:
+    path = Path(name).expanduser()
+    return next((str(place.resolve()) for place in (folder / path, path) if is_there(place)), name)
