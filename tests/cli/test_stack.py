@@ -7,10 +7,12 @@ import psutil
 import pytest
 
 from tests.support.processes import wait_until
+from vigor_cli.stack import local_stack
 from vigor_cli.stack.gpus import place
 from vigor_cli.stack.launches import engine_launch
 from vigor_cli.stack.processes import Family
 from vigor_proto import VigorError
+from vigor_trainer.config import Config
 from vigor_trainer.config.services import EngineConfig
 
 GPUS = ["4", "5", "6", "7"]
@@ -82,3 +84,11 @@ def test_a_colocated_server_can_sleep_and_the_users_arguments_win(kind, flag):
     assert launch.command[0] == "/env/python"
     assert launch.command[-2:] == ["--dtype", "half"]
     assert launch.env["CUDA_VISIBLE_DEVICES"] == "3"
+
+
+def test_a_log_that_cannot_be_written_is_named(tmp_path):
+    config = Config.model_validate({"model": {"name": "some/model"}, "data": {"train": "rows"}})
+    (tmp_path / "logs").touch()
+    refusal = pytest.raises(VigorError, match=r"cannot write .*logs/engine\.log")
+    with refusal, local_stack(config, tmp_path / "logs"):
+        pass

@@ -16,6 +16,7 @@ from vigor_cli.stack.gpus import place, visible_gpus
 from vigor_cli.stack.launches import HOST, Launch
 from vigor_cli.stack.processes import Child, Family
 from vigor_proto import VigorError
+from vigor_trainer.store.files import writing
 
 if TYPE_CHECKING:
     from vigor_trainer.config import Config
@@ -107,9 +108,10 @@ class LocalStack:
         ]
 
     def _start(self, name: str, launch: Launch) -> str:
-        self._log_dir.mkdir(parents=True, exist_ok=True)
         log = self._log_dir / f"{name.replace(' ', '-')}.log"
-        self._services.append(self._family.start(name, launch.command, launch.env, log))
+        with writing(log):
+            self._log_dir.mkdir(parents=True, exist_ok=True)
+            self._services.append(self._family.start(name, launch.command, launch.env, log))
         return launch.url
 
     def _port(self, arguments: list[str]) -> int:
