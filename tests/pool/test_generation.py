@@ -53,13 +53,8 @@ async def test_text_is_tokenized_once_and_only_ids_travel(engine, replica, diale
     session = await (await replica(sim)).open()
     text = await session.prepare(prompt(text="hi"))
     chat = await session.prepare(prompt(messages=[{"role": "user", "content": "hi"}]))
-    resumed = await session.prepare(prompt(text="hi"), token_ids=[7])
     await asyncio.gather(*(session.start(text, seed) for seed in range(4)))
-    assert (text.token_ids, bytes(chat.token_ids), resumed.token_ids) == (
-        [104, 105],
-        b"<user>hi",
-        [7],
-    )
+    assert (text.token_ids, bytes(chat.token_ids)) == ([104, 105], b"<user>hi")
     assert sim.counts["/tokenize"] == 2
     assert all(r.get("prompt", r.get("input_ids")) == [104, 105] for r in sim.requests)
 
@@ -268,3 +263,19 @@ async def test_logprobs_that_leave_out_the_temperature_are_refused(engine, repli
     assert await allocator.generate(sampling={"temperature": 1})
     with pytest.raises(PoolError, match="--logprobs-mode processed_logprobs"):
         await allocator.generate(sampling={"temperature": 0.6})
+
+
+async def test_one_engines_rejection_does_not_cost_a_prompt_that_another_serves(engine, replica):
+    picky, good = await engine("sglang"), await engine()
+    picky.broken_routes = {"/generate": 400, "/tokenize": 404, "/v1/loads": 403}
+    allocator = await replica(picky, good)
+    assert len(await allocator.generate(20)) == 20
+    session = await allocator.open()
+    for _ in range(10):
+        assert (await session.prepare(prompt(text="hi"))).token_ids == [104, 105]
+    good.broken_routes = {"/v1/completions": 400, "/tokenize": 400}
+    prepared = await session.prepare(prompt(1))
+    jobs = asyncio.gather(*(session.start(prepared, s) for s in range(200)), return_exceptions=True)
+    assert {type(result) for result in await asyncio.wait_for(jobs, 60)} == {PromptError}
+    with pytest.raises(PromptError, match="cannot be tokenized"):
+        await session.prepare(prompt(text="hi"))

@@ -355,3 +355,31 @@ async def test_sglang_is_not_asked_for_memory_that_it_cannot_free(engine, replic
     await allocator.http.post("/v1/engines/wake")
     assert await allocator.generate()
     assert not any("memory" in path for path in paths(sim))
+
+
+async def test_a_caller_that_sets_labels_needs_no_control_route_and_misses_show(engine, replica):
+    updated, missed = await engine(), await engine()
+    routes = ["/pause", "/resume", "/reset_prefix_cache", "/update_weight_version"]
+    updated.broken_routes = dict.fromkeys(routes, 404)
+    allocator = await replica(updated, missed)
+    updated.label = "4"
+    engines = (await allocator.put(4)).json()["engines"]
+    assert [each["state"] for each in engines] == ["ready", "out"]
+    assert versions(await allocator.generate(4)) == {4} and not missed.requests
+
+
+@pytest.mark.parametrize(
+    ("lacking", "status"), [(["/pause"], 200), (["/pause", "/reset_prefix_cache"], 422)]
+)
+async def test_a_load_needs_some_way_to_flush_the_cache(engine, replica, lacking, status):
+    sim = await engine()
+    sim.broken_routes = dict.fromkeys(lacking, 404)
+    assert (await (await replica(sim)).put(1, "/w/1")).status_code == status
+
+
+async def test_a_live_allocator_takes_up_no_version_without_a_put(engine, replica):
+    sim = await engine()
+    allocator = await replica(sim)
+    sim.label = "1"
+    await eventually(lambda: "next PUT" in (allocator.member(sim).reason or ""))
+    assert (await allocator.http.get("/v1/policy")).json()["version"] == 0

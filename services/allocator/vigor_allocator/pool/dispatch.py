@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 
 from vigor_allocator.pool.backoff import backoff_s
 from vigor_allocator.pool.engines.http import Connections, EngineFault
@@ -18,6 +19,7 @@ __all__ = ["Dispatcher", "Generation"]
 _log = logging.getLogger(__name__)
 _TICK_S = 0.25
 _LOG_EVERY_S = 5
+_MOST_OPINIONS = 3
 # Guesses leave room, since needed work cannot displace one that is running.
 _GUESS_SHARE = 7 / 8
 # How much busier than the idlest engine a prompt's own may be: a few requests, or a share.
@@ -94,6 +96,8 @@ class Dispatcher:
         free = [
             x for x in self.ready if x.generating < limit and x.breaker.admits(x.generating, now)
         ]
+        if job.rejected_by and (others := self.untried(job.rejected_by)):
+            free = [link for link in free if link in others]
         if len(free) > 1 and job.link in free:
             free.remove(job.link)
         if not free:
@@ -110,11 +114,15 @@ class Dispatcher:
         now = time.monotonic()
         message = self.note_failure(link, fault)
         if fault.cause == "invalid":
-            job.session.fail(job, PromptError(message))
+            job.rejected_by += (link,)
+            # A token that one engine rejects as outside the vocabulary may kill the next.
+            if "vocab" in str(fault).lower() or not self.untried(job.rejected_by):
+                job.session.fail(job, PromptError(message))
+            self.submit(job)
             return
         link.breaker.fail(fault, job.since, now)
-        serving = (x for x in self.links.values() if x.member.state in ("ready", "updating"))
-        if fault.cause == "refused" and all(x is link or x.breaker.is_refusing for x in serving):
+        others = (x for x in self._serving() if x is not link)
+        if fault.cause == "refused" and all(x.breaker.is_refusing for x in others):
             job.session.fail(job, PoolError(message))
             return
         job.failures += 1
@@ -122,6 +130,15 @@ class Dispatcher:
             asyncio.get_running_loop().call_later(delay, self.submit, job)
         else:
             self.submit(job)
+
+    def untried(self, rejected_by: Sequence[Link]) -> list[Link]:
+        """Engines that may give a second opinion, since a rejection can be an engine's fault."""
+        if len(rejected_by) >= _MOST_OPINIONS:
+            return []
+        return [link for link in self._serving() if link not in rejected_by]
+
+    def _serving(self) -> list[Link]:
+        return [x for x in self.links.values() if x.member.state in ("ready", "updating")]
 
     def note_failure(self, link: Link, fault: EngineFault) -> str:
         self._metrics.failures.labels(fault.cause).inc()

@@ -22,7 +22,8 @@ class Generation(asyncio.Future[Sample]):
     """Tried until it succeeds or is cancelled. It fails only with `PromptError` or `PoolError`."""
 
     __slots__ = (
-        "failures", "link", "needed", "place", "prompt", "seed", "session", "since", "task"
+        "failures", "link", "needed", "place", "prompt",
+        "rejected_by", "seed", "session", "since", "task",
     )  # fmt: skip
 
     def __init__(self, session: "Session", prompt: PreparedPrompt, seed: int, needed: bool) -> None:
@@ -32,6 +33,7 @@ class Generation(asyncio.Future[Sample]):
         self.seed = seed
         self.needed = needed
         self.failures = 0
+        self.rejected_by: tuple[Link, ...] = ()
         self.place: int | None = None
         """Names its entry in the queue, while it has one."""
         self.since = 0.0

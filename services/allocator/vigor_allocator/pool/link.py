@@ -166,6 +166,10 @@ class Link:
     def _deliver(self, job: Generation, sample: Sample) -> None:
         self.drop(job)
         self.breaker.succeed()
+        # Only now is it known that they were at fault, and not the prompt.
+        for link in job.rejected_by:
+            fault = EngineFault("invalid", "it rejects requests that other engines serve")
+            link.breaker.fail(fault, job.since, time.monotonic())
         job.session.deliver(job, sample)
 
     def _fail(self, job: Generation, fault: EngineFault) -> None:

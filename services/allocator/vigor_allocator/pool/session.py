@@ -9,6 +9,7 @@ from vigor_allocator.pool.dispatch import Dispatcher
 from vigor_allocator.pool.engines.http import EngineFault
 from vigor_allocator.pool.generation import Generation, PreparedPrompt
 from vigor_allocator.pool.limits import ModelLimits
+from vigor_allocator.pool.link import Link
 from vigor_allocator.pool.types import PoolError, PromptError, Sample
 from vigor_proto.batches import BatchSettings, Prompt
 
@@ -37,12 +38,9 @@ class Session:
         self._has_warned = False
         self._tokenizing = asyncio.Semaphore(_TOKENIZING_AT_ONCE)
 
-    async def prepare(self, prompt: Prompt, token_ids: list[int] | None = None) -> PreparedPrompt:
-        """Pass `token_ids` if it was tokenized before. Raises `PromptError`."""
-        if token_ids is None:
-            token_ids = (
-                await self._tokenize(prompt) if prompt.token_ids is None else prompt.token_ids
-            )
+    async def prepare(self, prompt: Prompt) -> PreparedPrompt:
+        """Raises `PromptError`."""
+        token_ids = await self._tokenize(prompt) if prompt.token_ids is None else prompt.token_ids
         if problem := self._limits.why_unusable(token_ids):
             raise PromptError(f"the prompt {problem}")
         sampling = self._settings.sampling
@@ -90,16 +88,20 @@ class Session:
 
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         dispatcher, failures = self.dispatcher, 0
+        rejected_by: list[Link] = []
         async with self._tokenizing:
             while True:
                 await dispatcher.view.until(lambda: dispatcher.ready)
-                link = random.choice(dispatcher.ready)
+                untried = [link for link in dispatcher.ready if link not in rejected_by]
+                link = random.choice(untried or dispatcher.ready)
                 try:
                     return await link.adapter.tokenize(prompt)
                 except EngineFault as fault:
                     message = dispatcher.note_failure(link, fault)
                     if fault.cause in ("invalid", "refused"):
-                        raise PromptError(f"the prompt cannot be tokenized: {message}") from None
+                        rejected_by.append(link)
+                if rejected_by and not dispatcher.untried(rejected_by):
+                    raise PromptError(f"the prompt cannot be tokenized: {message}")
                 failures += 1
                 await asyncio.sleep(backoff_s(failures, longest=5))
 

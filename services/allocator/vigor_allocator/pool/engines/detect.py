@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -13,6 +13,7 @@ from vigor_allocator.pool.engines.sglang import ModelInfo, Sglang
 from vigor_allocator.pool.engines.vllm import Vllm
 from vigor_allocator.pool.engines.vocabulary import configured_vocab_size
 
+T = TypeVar("T")
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -61,14 +62,14 @@ async def detect(endpoint: Endpoint) -> Adapter:
     root, names = card.root, [card.id, card.root]
     if card.owned_by == "sglang":
         model = decode(await endpoint.ask("/model_info"), ModelInfo)
-        loads = decode(await endpoint.ask_if_served("/v1/loads") or b"{}", _Loads)
+        loads = await _optional(endpoint, "/v1/loads", _Loads) or _Loads()
         kind, workers = "sglang", loads.num_accelerators * max(len(loads.loads), 1)
         root, names = model.model_path, [card.id, model.model_path]
         # A reload puts the new folder in place of both the name and the launch path.
         if model.tokenizer_path not in (None, root) and card.id == root:
             root, names = model.tokenizer_path, []
     else:
-        world = decode(await endpoint.ask_if_served("/get_world_size") or b"{}", _WorldSize)
+        world = await _optional(endpoint, "/get_world_size", _WorldSize) or _WorldSize()
         kind, workers = "builtin" if card.owned_by == "vigor" else "vllm", world.world_size
     info = EngineInfo(
         kind=kind,
@@ -84,11 +85,18 @@ async def detect(endpoint: Endpoint) -> Adapter:
 
 
 async def _has_raw_logprobs(endpoint: Endpoint) -> bool:
+    reply = await _optional(endpoint, "/server_info?config_format=json", _ServerInfo)
+    return reply is not None and reply.vllm_config.model_config.logprobs_mode == "raw_logprobs"
+
+
+async def _optional(endpoint: Endpoint, path: str, shape: type[T]) -> T | None:
+    """Not every version, set-up or proxy serves these, and the engine can work without them."""
     try:
-        reply = decode(await endpoint.ask("/server_info?config_format=json"), _ServerInfo)
-    except EngineFault:
-        return False  # Not every version or set-up says.
-    return reply.vllm_config.model_config.logprobs_mode == "raw_logprobs"
+        return decode(await endpoint.ask(path), shape)
+    except EngineFault as fault:
+        if fault.cause == "unreachable":
+            raise
+        return None
 
 
 def first_difference(new: EngineInfo, pool: Iterable[EngineInfo]) -> str | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
@@ -66,6 +66,16 @@ def _message(reply: bytes) -> str:
     return found if isinstance(found, str) else text
 
 
+async def if_served(call: Awaitable[T]) -> T | None:
+    """None if the server, or a proxy before it, lacks the route."""
+    try:
+        return await call
+    except EngineFault as fault:
+        if fault.status in (404, 405, 501):
+            return None
+        raise
+
+
 class Connections:
     """Shared by all engines."""
 
@@ -126,14 +136,6 @@ class Endpoint:
         data = None if body is None else msgspec.json.encode(body)
         timeout = self._settings.engine_health_timeout_s
         return await self._timed(self._connections.kept, path, data, timeout)
-
-    async def ask_if_served(self, path: str) -> bytes | None:
-        try:
-            return await self.ask(path)
-        except EngineFault as fault:
-            if fault.status in (404, 405, 501):
-                return None
-            raise
 
     async def command(self, path: str, body: Any = None) -> bytes:
         """May take minutes, but only while the server shows that it is alive."""

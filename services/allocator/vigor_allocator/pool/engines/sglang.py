@@ -15,7 +15,7 @@ from vigor_allocator.pool.engines.adapter import (
     checked_sample,
     full_sampling,
 )
-from vigor_allocator.pool.engines.http import EngineFault, decode
+from vigor_allocator.pool.engines.http import EngineFault, decode, if_served
 from vigor_allocator.pool.types import Sample
 from vigor_proto.policy import BroadcastGroup, TensorSpec
 
@@ -37,7 +37,7 @@ class _Span(msgspec.Struct, gc=False):
 
 class _Meta(msgspec.Struct, gc=False):
     finish_reason: _Finish
-    weight_version: str
+    weight_version: str | None = None
     output_token_logprobs: list[_Sampled] = []
     weight_versions: list[_Span] | None = None
 
@@ -97,7 +97,9 @@ class Sglang(Adapter):
             abort.add_done_callback(_aborts.discard)
             raise
         meta = reply.meta_info
-        labels = {meta.weight_version, *(span.version for span in meta.weight_versions or ())}
+        labels = {span.version for span in meta.weight_versions or ()}
+        if meta.weight_version is not None:
+            labels.add(meta.weight_version)
         if labels != {label}:
             raise EngineFault("stale", f"it used weights {sorted(labels)}, not {label!r}")
         logprobs = [token.logprob for token in meta.output_token_logprobs]
@@ -130,7 +132,7 @@ class Sglang(Adapter):
 
     async def is_paused(self) -> bool:
         try:
-            await self.endpoint.ask_if_served("/ready")
+            await if_served(self.endpoint.ask("/ready"))
         except EngineFault as fault:
             if fault.status == 503:
                 return True
@@ -138,13 +140,13 @@ class Sglang(Adapter):
         return False
 
     async def pause(self) -> None:
-        await self.endpoint.command("/pause_generation", {"mode": "abort"})
+        await if_served(self.endpoint.command("/pause_generation", {"mode": "abort"}))
 
     async def resume(self) -> None:
-        await self.endpoint.command("/continue_generation", {})
+        await if_served(self.endpoint.command("/continue_generation", {}))
 
     async def flush_cache(self) -> None:
-        await self.endpoint.command("/flush_cache")
+        await if_served(self.endpoint.command("/flush_cache"))
 
     async def load(self, path: str, label: str) -> None:
         # This flushes the prefix cache too, as a distributed update does.

@@ -12,7 +12,7 @@ from vigor_allocator.pool.engines.adapter import (
     checked_sample,
     full_sampling,
 )
-from vigor_allocator.pool.engines.http import EngineFault, decode
+from vigor_allocator.pool.engines.http import EngineFault, decode, if_served
 from vigor_allocator.pool.types import Sample
 from vigor_proto.policy import BroadcastGroup, TensorSpec
 
@@ -58,6 +58,7 @@ class _Flushed(msgspec.Struct):
 
 class Vllm(Adapter):
     replies_name_label = False
+    _has_flushed = False
 
     async def generate(
         self, request: Request, seed: int, label: str | None, version: int
@@ -99,32 +100,39 @@ class Vllm(Adapter):
         return [scores[token].logprob for token, scores in places if scores and token in scores]
 
     async def label(self) -> str | None:
-        reply = await self.endpoint.ask_if_served("/weight_info")
+        reply = await if_served(self.endpoint.ask("/weight_info"))
         return None if reply is None else str(decode(reply, _WeightInfo).weight_version)
 
     async def set_label(self, label: str) -> None:
         await self.endpoint.command("/update_weight_version", {"new_version": label})
 
     async def is_paused(self) -> bool:
-        reply = await self.endpoint.ask_if_served("/is_paused")
+        reply = await if_served(self.endpoint.ask("/is_paused"))
         return reply is not None and decode(reply, _Paused).is_paused
 
     async def pause(self) -> None:
-        await self.endpoint.command("/pause?mode=wait")
+        # This flushes the prefix cache too.
+        self._has_flushed = await if_served(self.endpoint.command("/pause?mode=wait")) is not None
 
     async def resume(self) -> None:
-        await self.endpoint.command("/resume")
+        await if_served(self.endpoint.command("/resume"))
 
     async def flush_cache(self) -> None:
-        reply = await self.endpoint.command("/reset_prefix_cache")
+        reply = await if_served(self.endpoint.command("/reset_prefix_cache"))
         if reply and not decode(reply, _Flushed).success:
             raise EngineFault("error", "it did not flush its prefix cache")
+        self._has_flushed |= reply is not None
 
     async def load(self, path: str, label: str) -> None:
         body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
         await self.endpoint.command("/collective_rpc", body)
-        await self.flush_cache()
+        await self._require_flush()
         await self.set_label(label)
+
+    async def _require_flush(self) -> None:
+        await self.flush_cache()
+        if not self._has_flushed:
+            raise EngineFault("refused", "it has neither /pause nor /reset_prefix_cache")
 
     def is_intact_after(self, failed_load: EngineFault) -> bool:
         # vLLM drops its parameters before it opens the folder, and dies at its next request.
@@ -153,7 +161,7 @@ class Vllm(Adapter):
             }
             await self.endpoint.command("/update_weights", {"update_info": update_info})
         await self.endpoint.command("/finish_weight_update", {"weight_version": label})
-        await self.flush_cache()
+        await self._require_flush()
 
     async def sleep(self) -> None:
         await self.endpoint.command("/sleep?level=1")

@@ -146,7 +146,8 @@ class HeldEngine:
     async def declare(self, weights: Weights) -> None:
         async def relabel(label: str) -> None:
             await self.adapter.flush_cache()
-            await self.adapter.set_label(label)
+            if self.label != label:
+                await self.adapter.set_label(label)
 
         await self.install(weights, relabel)
 

@@ -163,7 +163,9 @@ class Health:
 
 
 def _is_blank(state: State) -> bool:
-    return state.policy.origin == "launch" and not any(m.holds for m in state.members.values())
+    """Whether no engine has ever been admitted. A label outlasts the weights that it named."""
+    has_admitted = any(member.holds or member.label for member in state.members.values())
+    return state.policy.origin == "launch" and not has_admitted
 
 
 def _adopt(state: State, labels: list[str | None]) -> None:

@@ -131,6 +131,9 @@ class Loading:
         if weights.path:
             await push.load(weights.path)
         elif not broadcast:
+            # After an interruption, the new labels may be the allocator's own.
+            if not self._is_resumed:
+                push.exclude_missed()
             await push.declare()
         self._faults |= push.faults
         if push.has_taken:

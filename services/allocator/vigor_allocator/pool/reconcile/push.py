@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from vigor_allocator.pool.engines.adapter import blames_path
 from vigor_allocator.pool.engines.http import EngineFault
-from vigor_allocator.pool.reconcile.control import HeldEngine, Lead
+from vigor_allocator.pool.reconcile.control import HeldEngine, Lead, Unfit
 from vigor_allocator.pool.shared.state import Check, Weights
 from vigor_proto.policy import Broadcast, BroadcastGroup
 
@@ -29,6 +29,17 @@ class Push:
     def _remaining(self) -> list[HeldEngine]:
         engines = self._engines.values()
         return [x for x in engines if not x.holds(self._weights) and x.id not in self.faults]
+
+    def exclude_missed(self) -> None:
+        """A caller that labels the engines it updates has missed any without the label."""
+        label, members = str(self._weights.version), self._lead.state.members
+        labelled = [x.id for x in self._engines.values() if x.label == label and x.id in members]
+        if any(members[id].label not in (None, label) for id in labelled):
+            for engine in self._engines.values():
+                if engine.id not in labelled:
+                    self.faults[engine.id] = Unfit(
+                        f"it holds weights {engine.label!r}, while the caller gave others {label!r}"
+                    )
 
     async def declare(self) -> None:
         await asyncio.gather(*(self._try(x, x.declare(self._weights)) for x in self._remaining()))
