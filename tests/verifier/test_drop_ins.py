@@ -43,3 +43,16 @@ def test_slime(verifier):
     assert "label.code.tests" in reward("1", {"type": "code"}).json()["detail"]
     failing = {"type": "custom", "name": "as_told", "data": "raise"}
     assert reward("1", failing).status_code == 503
+
+
+def test_special_tokens_go_and_text_that_resembles_them_stays(verifier):
+    def reward(response, label):
+        return verifier.http.post(
+            "/slime/reward", json={"response": response, "label": label}
+        ).json()
+
+    program = 'def f(): return len("<pad>") - 4<|im_end|>\n<｜end▁of▁sentence｜><pad></s>'
+    assert reward(program, CODE) == 1
+    assert reward(r"\boxed{0<|a|, |b|>1}", "0<|a|, |b|>1") == 1
+    item = {"task": {"type": "math", "answer": "5"}, "completions": ["#### 5<|im_end|>\nBye"]}
+    assert verifier.rewards(item) == [1]

@@ -14,12 +14,12 @@ from vigor_proto.verify import Verdict, VerifyItem
 from vigor_service.app import api_router
 from vigor_service.problems import ProblemError
 from vigor_verifier.admission import Admission
+from vigor_verifier.special_tokens import without_final_tokens
 
 _log = logging.getLogger(__name__)
 
 _TASK: TypeAdapter[VerifiedTask] = TypeAdapter(VerifiedTask)
 _TASK_AS_JSON = re.compile(r'\s*\{\s*"\w+"\s*:')
-_SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\n]{1,40}[|｜]>|<(?:/s|eos|pad|end_of_turn)>")
 _SHORTEST_PROMPT_END = 8
 # Decoding can add a little before the prompt, such as a start token.
 _PROMPT_SLACK = 256
@@ -105,7 +105,7 @@ def response_in(query: str, prompt: str) -> str:
 
 
 def _item(prompt: Any, response: str, label: Any, options: MathOptions) -> VerifyItem:
-    completion = _SPECIAL_TOKEN.sub("", response)
+    completion = without_final_tokens(response)
     return VerifyItem(task=_task(label, options), completions=[completion], prompt=prompt)
 
 

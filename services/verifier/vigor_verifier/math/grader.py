@@ -14,6 +14,7 @@ from vigor_verifier.math.spelling import normalized, readings
 from vigor_verifier.math.tokens import Token, tokenize
 from vigor_verifier.math.tree import Node, symbols_in, walk
 from vigor_verifier.math.vocabulary import ARTICLES
+from vigor_verifier.special_tokens import without_special_tokens
 
 _LONGEST_BARE_ANSWER = 200
 _QUOTED_CHARACTERS = 200
@@ -90,7 +91,7 @@ def _check_text(gold: Answer) -> None:
 
 def grade(gold: Answer, completion: str, answer_format: str, tolerance: float) -> tuple[bool, str]:
     """Whether the completion is right, and the answer that was found in it."""
-    text = without_reasoning(completion)
+    text = without_reasoning(without_special_tokens(completion))
     stated = stated_answer(text, answer_format)
     if stated is None and answer_format == "any":
         stated = _unstated(gold, text.strip())
