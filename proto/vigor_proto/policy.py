@@ -16,6 +16,9 @@ class Canary(Strict):
     logprobs: list[float] = Field(max_length=1023)
     """Of each token after the first, at temperature 1."""
     tolerance: float = Field(0.05, gt=0)
+    """For the token that is furthest off."""
+    mean_tolerance: float | None = Field(None, gt=0)
+    """For the mean gap. In 16 bits single tokens are noisy, so this can be far tighter."""
 
     @model_validator(mode="after")
     def _has_a_logprob_for_each_token(self) -> Self:

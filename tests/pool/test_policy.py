@@ -383,3 +383,11 @@ async def test_a_live_allocator_takes_up_no_version_without_a_put(engine, replic
     sim.label = "1"
     await eventually(lambda: "next PUT" in (allocator.member(sim).reason or ""))
     assert (await allocator.http.get("/v1/policy")).json()["version"] == 0
+
+
+@pytest.mark.parametrize(("gaps", "status"), [([0.4, 0, 0], 200), ([0.4, -0.4, 0.4], 422)])
+async def test_a_canary_can_bound_the_mean_gap_more_tightly(engine, replica, gaps, status):
+    canary = canary_for("/w/1") | {"tolerance": 1, "mean_tolerance": 0.2}
+    canary["logprobs"] = [value + gap for value, gap in zip(canary["logprobs"], gaps, strict=True)]
+    allocator = await replica(await engine())
+    assert (await allocator.put(1, "/w/1", canary=canary)).status_code == status

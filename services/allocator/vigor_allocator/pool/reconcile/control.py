@@ -203,9 +203,13 @@ class HeldEngine:
 
     async def _verify(self, check: Check) -> None:
         logprobs = await self._score(check.token_ids)
-        gap = max(abs(a - b) for a, b in zip(logprobs, check.logprobs, strict=True))
-        if gap > check.tolerance:
-            raise Unfit(
-                f"it failed the canary: a logprob is off by {gap:.3g}, "
-                f"and the tolerance is {check.tolerance:g}"
-            )
+        gaps = [abs(a - b) for a, b in zip(logprobs, check.logprobs, strict=True)]
+        for what, gap, tolerance in (
+            ("a logprob", max(gaps), check.tolerance),
+            ("the average logprob", sum(gaps) / len(gaps), check.mean_tolerance),
+        ):
+            if tolerance is not None and gap > tolerance:
+                raise Unfit(
+                    f"it failed the canary: {what} is off by {gap:.3g}, "
+                    f"and the tolerance is {tolerance:g}"
+                )

@@ -31,6 +31,7 @@ class Check(msgspec.Struct):
     token_ids: list[int]
     logprobs: list[float]
     tolerance: float
+    mean_tolerance: float | None = None
 
 
 class Weights(msgspec.Struct):
