@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.processes import free_port
 from tests.support.shared_data import public_file
-from tests.support.training import largest_difference, prompt_ids, steps
+from tests.support.training import Experiment, largest_difference, prompt_ids, steps
 from vigor_client import BatchRestarted, Client
 from vigor_proto import Group, VigorError
 from vigor_trainer import connection
@@ -143,6 +143,13 @@ def test_a_wild_logprob_gap_stops_the_run_with_its_cause(experiment):
     with pytest.raises(VigorError, match="max_logprob_gap"):
         experiment.train("run", NO_EVAL, *limits, "--checkpoint.every=1")
     assert experiment.folder("run").checkpoints.steps() == [1]
+
+
+def test_rows_left_out_are_named_before_too_few_rows_stop_the_run(config_file, capsys):
+    config_file.with_name("train.jsonl").write_text('{"prompt": "1 + 1?", "answer": "2"}\n' * 4)
+    with pytest.raises(VigorError, match="the data has only 1"):
+        Experiment(config_file, f"http://127.0.0.1:{free_port()}").train("run")
+    assert "rows 2, 3, 4: left out, repeats" in capsys.readouterr().err
 
 
 def test_prompts_that_cannot_be_served_stop_the_run_with_their_cause(experiment):

@@ -84,8 +84,6 @@ class _Examination:
     def _read_data(self) -> str:
         inputs = Inputs(self._config)
         dataset, eval_sets = inputs.train_set(), inputs.eval_sets()
-        Feed(self._config, dataset)
-        RunFolder(self._config.run.dir).require_same_data(dataset.fingerprint)
         self._tokenizer, self._examples = inputs.tokenizer, dataset.examples
         held_out = [example for data in eval_sets.values() for example in data.examples]
         self._has_code = any(example.task.type == "code" for example in self._examples + held_out)
@@ -94,6 +92,8 @@ class _Examination:
             inputs.warnings.append(f"{leaked} held-out prompts are also in data.train")
         for warning in inputs.warnings:
             self._checks.note("data", warning)
+        Feed(self._config, dataset)
+        RunFolder(self._config.run.dir).require_same_data(dataset.fingerprint)
         return f"{len(self._examples):,} prompts to train on, and {len(held_out):,} held out"
 
     def _find_engines(self) -> str:
