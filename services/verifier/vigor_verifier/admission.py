@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from vigor_proto.tasks import CodeTask
 from vigor_proto.verify import Verdict, VerifyItem
+from vigor_service.callers import CallerLeft, while_connected
 from vigor_service.problems import ProblemError
-from vigor_verifier.callers import CallerLeft, while_connected
 from vigor_verifier.verifier import Verifier
 
 

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 from vigor_proto.errors import describe_faults, field_faults
 from vigor_proto.tasks import InlineTests, Sha256
 from vigor_service.app import api_router
+from vigor_service.callers import while_connected
 from vigor_service.guards import parse_json
 from vigor_service.problems import ProblemError
-from vigor_verifier.callers import while_connected
 from vigor_verifier.code.judge import CodeJudge
 from vigor_verifier.code.run_code import RunCodeReply, RunCodeRequest, run_code
 from vigor_verifier.code.suites import Suite, prepare
