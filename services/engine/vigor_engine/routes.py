@@ -1,10 +1,9 @@
 """vLLM's routes, with its names and shapes, so that one adapter drives both."""
 
 import asyncio
-from collections.abc import Coroutine
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from fastapi import Request, Response
@@ -14,6 +13,7 @@ from vigor_engine.completions import Json, complete
 from vigor_engine.engine import Engine
 from vigor_proto import VigorError
 from vigor_service.app import api_router
+from vigor_service.callers import while_connected
 from vigor_service.problems import ProblemError
 
 router = api_router()
@@ -29,22 +29,8 @@ async def completions(body: wire.CompletionRequest, request: Request) -> Respons
     """Generates. Closing the connection stops the work."""
     engine = _engine(request)
     with engine.place_in_queue(body.n):
-        reply = await _while_connected(request, complete(engine, body))
+        reply = await while_connected(request, complete(engine, body))
     return Response(msgspec.json.encode(reply), media_type="application/json")
-
-
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Json]) -> Json:
-    working = asyncio.create_task(work)
-    # The body has been read, so the next message says that the client has left.
-    left = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, left], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ProblemError(408, "the client left")
-        return working.result()
-    finally:
-        working.cancel()
-        left.cancel()
 
 
 @router.get("/v1/models")

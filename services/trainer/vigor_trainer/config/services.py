@@ -60,6 +60,8 @@ class EngineConfig(Strict):
     """The shared folder, at the same path for every engine. Default: `weights/` in the run."""
     broadcast_host: str | None = None
     """The trainer's address as the engines see it. Default: found from the route to them."""
+    canary_tolerance: float | None = Field(None, gt=0)
+    """The mean logprob gap allowed after a push. Default: 0.01 in float32, else 0.15."""
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:

@@ -28,6 +28,7 @@ _ATTEMPTS = 3
 # Long enough for the allocator's health check to notice an engine that has died.
 _RETRY_AFTER_S = 3
 _POLL_S = 0.05
+_ENGINES_WAIT_S = 300
 
 
 class Broadcaster:
@@ -59,11 +60,10 @@ class Broadcaster:
     def _attempt(
         self, update: PolicyUpdate, buckets: list[Bundle], path: Callable[[], str]
     ) -> Policy:
-        answering = [engine for engine in self._client.engines() if engine.workers]
+        answering = self._answering_engines()
         members = [engine for engine in answering if can_join(engine, self._device)]
         self._regroup(members)
-        # With neither a path nor a broadcast, the allocator would take the engines as updated.
-        if not members or members != answering:
+        if members != answering:
             update = update.model_copy(update={"path": path()})
         if not members:
             return self._client.set_policy(update)
@@ -71,6 +71,18 @@ class Broadcaster:
         broadcast = Broadcast(groups=groups, buckets=list(map(_describe, buckets)))
         update = update.model_copy(update={"broadcast": broadcast})
         return self._put(update, [tensor for bucket in buckets for tensor in bucket.values()])
+
+    def _answering_engines(self) -> list[Engine]:
+        """Waits for one, since engines that are starting or restarting cannot be named yet."""
+        deadline = time.monotonic() + _ENGINES_WAIT_S
+        while not (found := [engine for engine in self._client.engines() if engine.workers]):
+            if time.monotonic() > deadline:
+                raise VigorError(
+                    f"no engine has answered for {_ENGINES_WAIT_S} s, so the weights cannot be "
+                    "broadcast; the allocator's GET /v1/engines says why"
+                )
+            time.sleep(10 * _POLL_S)
+        return found
 
     def _put(self, update: PolicyUpdate, tensors: list[torch.Tensor]) -> Policy:
         answer = _in_thread(partial(self._client.set_policy, update))
