@@ -279,3 +279,10 @@ async def test_one_engines_rejection_does_not_cost_a_prompt_that_another_serves(
     assert {type(result) for result in await asyncio.wait_for(jobs, 60)} == {PromptError}
     with pytest.raises(PromptError, match="cannot be tokenized"):
         await session.prepare(prompt(text="hi"))
+
+
+async def test_a_bad_prompt_does_not_wait_for_the_opinion_of_a_broken_engine(engine, replica):
+    rejecting, broken = await engine(), await engine()
+    rejecting.broken_routes["/v1/completions"], broken.broken_routes["/v1/completions"] = 400, 500
+    with pytest.raises(PromptError, match="400"):
+        await (await replica(rejecting, broken)).generate()

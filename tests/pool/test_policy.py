@@ -363,8 +363,9 @@ async def test_a_caller_that_sets_labels_needs_no_control_route_and_misses_show(
     updated.broken_routes = dict.fromkeys(routes, 404)
     allocator = await replica(updated, missed)
     updated.label = "4"
-    engines = (await allocator.put(4)).json()["engines"]
-    assert [each["state"] for each in engines] == ["ready", "out"]
+    for _ in range(2):
+        engines = (await allocator.put(4)).json()["engines"]
+        assert [each["state"] for each in engines] == ["ready", "out"]
     assert versions(await allocator.generate(4)) == {4} and not missed.requests
 
 

@@ -135,7 +135,7 @@ class Dispatcher:
         """Engines that may give a second opinion, since a rejection can be an engine's fault."""
         if len(rejected_by) >= _MOST_OPINIONS:
             return []
-        return [link for link in self._serving() if link not in rejected_by]
+        return [x for x in self._serving() if x not in rejected_by and not x.breaker.fault]
 
     def _serving(self) -> list[Link]:
         return [x for x in self.links.values() if x.member.state in ("ready", "updating")]

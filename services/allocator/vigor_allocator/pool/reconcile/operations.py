@@ -92,7 +92,9 @@ class Loading:
 
     async def _update(self, weights: Weights) -> Outcome:
         size = await asyncio.to_thread(configured_vocab_size, weights.path)
-        weights = replace(weights, vocab_size=size)
+        weights = replace(
+            weights, vocab_size=size, is_labelled_by_caller=self._has_new_labels(weights)
+        )
         push = Push(self._lead, weights, self._engines)
         outcome = self._objection(weights) or await self._push(push, weights)
         if outcome is None:
@@ -101,6 +103,12 @@ class Loading:
         old = self._lead.state.policy
         await self._restore([engine for engine in self._engines if engine.holds(old)])
         return await self._finish(outcome)
+
+    def _has_new_labels(self, weights: Weights) -> bool:
+        label, members = str(weights.version), self._lead.state.members
+        labelled = (members.get(x.id) for x in self._engines if x.label == label)
+        # After an interruption, the new labels may be the allocator's own.
+        return not self._is_resumed and any(m and m.label not in (None, label) for m in labelled)
 
     def _objection(self, weights: Weights) -> Outcome | None:
         """What is wrong with the update, before any engine is touched."""
@@ -131,9 +139,6 @@ class Loading:
         if weights.path:
             await push.load(weights.path)
         elif not broadcast:
-            # After an interruption, the new labels may be the allocator's own.
-            if not self._is_resumed:
-                push.exclude_missed()
             await push.declare()
         self._faults |= push.faults
         if push.has_taken:

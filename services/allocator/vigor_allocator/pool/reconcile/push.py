@@ -30,18 +30,13 @@ class Push:
         engines = self._engines.values()
         return [x for x in engines if not x.holds(self._weights) and x.id not in self.faults]
 
-    def exclude_missed(self) -> None:
-        """A caller that labels the engines it updates has missed any without the label."""
-        label, members = str(self._weights.version), self._lead.state.members
-        labelled = [x.id for x in self._engines.values() if x.label == label and x.id in members]
-        if any(members[id].label not in (None, label) for id in labelled):
-            for engine in self._engines.values():
-                if engine.id not in labelled:
-                    self.faults[engine.id] = Unfit(
-                        f"it holds weights {engine.label!r}, while the caller gave others {label!r}"
-                    )
-
     async def declare(self) -> None:
+        label = str(self._weights.version)
+        for engine in self._remaining():
+            if self._weights.is_labelled_by_caller and engine.label != label:
+                self.faults[engine.id] = Unfit(
+                    f"it holds weights {engine.label!r}, while the caller gave others {label!r}"
+                )
         await asyncio.gather(*(self._try(x, x.declare(self._weights)) for x in self._remaining()))
 
     async def load(self, path: str) -> None:

@@ -46,6 +46,8 @@ class Weights(msgspec.Struct):
     canary: Check | None = None
     vocab_size: int | None = None
     """From the config in `path`, if the allocator can see it."""
+    is_labelled_by_caller: bool = False
+    """The caller labels the engines that it updates, so it has missed any without the label."""
     request: str = ""
     """The hash of the `PUT`, by which a repeat is known."""
 
