@@ -22,15 +22,12 @@ if ! command -v promtool >/dev/null; then
     cp "$download/files/usr/bin/promtool" "$tools/bin/"
     rm -r "$download"
 fi
-command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2 >/dev/null; }
 tests/support/find_redis.sh
 tests/real_engines/install.sh
 
 # The services use the very ports, names and paths of the deployment files. So they run with a
 # network of their own, which has only loopback, and with their own /srv and /etc/hosts.
-as_root=$([ "$(id -u)" = 0 ] || echo --map-root-user)
-exec unshare $as_root --net --mount bash -euc '
-    ip link set lo up
+exec tests/support/on_loopback.sh bash -euc '
     mount -t tmpfs tmpfs /srv
     echo "127.0.0.1 localhost $(hostname)" > /srv/hosts
     mount --bind /srv/hosts /etc/hosts

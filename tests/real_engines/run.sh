@@ -7,7 +7,4 @@ cd "$(dirname "$0")/../.."
 
 tests/real_engines/install.sh
 
-as_root=()
-[ "$(id -u)" = 0 ] || as_root=(--map-root-user)
-exec unshare --net "${as_root[@]}" -- sh -c 'ip link set lo up && exec "$@"' sh \
-    .venv/bin/pytest tests/real_engines --durations=5 "$@"
+exec tests/support/on_loopback.sh .venv/bin/pytest tests/real_engines --durations=5 "$@"

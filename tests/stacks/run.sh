@@ -18,8 +18,4 @@ fi
 export PYTHONPATH=$PWD:$packages RAY_USAGE_STATS_ENABLED=0 HF_HUB_OFFLINE=1
 
 # Ray probes for the host's address and listens on it, so the network has nothing but loopback.
-command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2 >/dev/null; }
-as_root=()
-[ "$(id -u)" = 0 ] || as_root=(--map-root-user)
-exec unshare --net "${as_root[@]}" -- sh -c 'ip link set lo up && exec "$@"' sh \
-    .venv/bin/pytest -q -rs tests/stacks "$@"
+exec tests/support/on_loopback.sh .venv/bin/pytest -q -rs tests/stacks "$@"

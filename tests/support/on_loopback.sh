@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Runs a command in namespaces of its own, with a network that has nothing but loopback.
+set -euo pipefail
+
+command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2 >/dev/null; }
+as_root=()
+[ "$(id -u)" = 0 ] || as_root=(--map-root-user)
+exec unshare --net --mount "${as_root[@]}" -- sh -c 'ip link set lo up && exec "$@"' sh "$@"
