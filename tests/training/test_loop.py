@@ -1,5 +1,6 @@
 """The whole loop in this process, against a real allocator, engine and verifier."""
 
+import contextlib
 import json
 import random
 import resource
@@ -284,3 +285,18 @@ def test_a_verifier_that_is_away_is_named_and_waited_for(experiment, services, m
     services["verifier"].kill()
     assert len(steps(experiment.train("run", NO_EVAL, "--run.steps=1"))) == 1
     assert "verifier" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "passes"), [([], False), (["--engine.canary_tolerance=0.5"], True)]
+)
+def test_in_16_bits_the_canary_notices_logprobs_that_are_all_a_little_off(
+    experiment, monkeypatch, overrides, passes
+):
+    true = SharedLearner.logprobs
+    monkeypatch.setattr(SharedLearner, "logprobs", lambda *a: [p - 0.4 for p in true(*a)])
+    with contextlib.nullcontext() if passes else pytest.raises(VigorError, match="canary"):
+        run = experiment.train(
+            "run", NO_EVAL, "--run.steps=1", "--engine.dtype=bfloat16", *overrides
+        )
+        assert run.model.is_dir()

@@ -66,7 +66,7 @@ class _Examination:
                 "(engine.weights_dir); if they compute in 16 bits, say so in engine.dtype"
             )
             if check("push", lambda: self._push(pushes), fix):
-                self._check_rollouts(pushes.tolerance)
+                self._check_rollouts(pushes.mean_tolerance)
 
     def _check_rollouts(self, tolerance: float) -> None:
         check = self._checks.check
@@ -127,7 +127,7 @@ class _Examination:
         engines = self._client.engines()
         if out := [engine for engine in engines if engine.state == "out"]:
             raise VigorError("; ".join(f"{engine.url}: {engine.reason}" for engine in out))
-        return f"the engines loaded the trainer's weights, to within {pushes.tolerance:g}"
+        return f"the engines loaded the trainer's weights, to within {pushes.mean_tolerance:g}"
 
     def _compare_tokenizers(self) -> str:
         prompt = Prompt(id="text", text=_PROBE_TEXT, task=MathTask(answer="0"))

@@ -20,6 +20,8 @@ from vigor_trainer.publish import Publisher
 _CANARY_TEXT = "Check 17 + 25 = 42, then write def area(r): return 3.14 * r ** 2 in plain words."
 _CANARY_TOKENS = 32
 _FLOAT32_TOLERANCE = 0.01
+# Five times the mean gap between two correct implementations in bfloat16.
+_MEAN_16_BIT_TOLERANCE = 0.15
 _VERSION_FOLDERS = "v[0-9]*-" + "[0-9a-f]" * 8
 
 
@@ -33,7 +35,7 @@ class Pushes:
         self._config = config
         self._folder = config.engine.weights_dir or config.run.dir / "weights"
         self._canary_ids: list[int] = tokenizer.encode(_CANARY_TEXT)[:_CANARY_TOKENS]
-        self.tolerance = _tolerance(config, learner.dtype)
+        self._tolerance, self.mean_tolerance = _tolerances(config, learner.dtype)
         self._loading: deque[tuple[int, Future[Policy]]] = deque()
         self._publisher = Publisher(
             client,
@@ -49,7 +51,12 @@ class Pushes:
     def start(self, version: int) -> None:
         """Publishes the learner's weights, which may change again once this returns."""
         logprobs = self._learner.logprobs(self._canary_ids)
-        canary = Canary(token_ids=self._canary_ids, logprobs=logprobs, tolerance=self.tolerance)
+        canary = Canary(
+            token_ids=self._canary_ids,
+            logprobs=logprobs,
+            tolerance=self._tolerance,
+            mean_tolerance=self.mean_tolerance,
+        )
         with self._learner.weights() as tensors:
             announce = self._publisher.stage(tensors, version, canary)
         if self._config.engine.colocate:
@@ -72,14 +79,16 @@ class Pushes:
                 self._folder.rmdir()
 
 
-def _tolerance(config: Config, dtype: torch.dtype) -> float:
+def _tolerances(config: Config, dtype: torch.dtype) -> tuple[float, float]:
+    """For the worst token, and for the mean over tokens."""
     engine = config.engine
     engines_use_float32 = engine.dtype == "float32" or (
         engine.dtype == "auto" and not torch.cuda.is_available()
     )
-    # In 16 bits two correct implementations differ, and this bounds the worst token, not the mean.
-    exact = engines_use_float32 and dtype == torch.float32
-    return _FLOAT32_TOLERANCE if exact else 2 * config.trainer.max_logprob_gap
+    if engines_use_float32 and dtype == torch.float32 and not engine.canary_tolerance:
+        return _FLOAT32_TOLERANCE, _FLOAT32_TOLERANCE
+    # In 16 bits a single token can be far off by rounding alone, so the mean is the sharper test.
+    return 2 * config.trainer.max_logprob_gap, engine.canary_tolerance or _MEAN_16_BIT_TOLERANCE
 
 
 def _in_background(announce: Callable[[], Policy], after: Future[Policy] | None) -> Future[Policy]:
