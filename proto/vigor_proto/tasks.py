@@ -34,6 +34,8 @@ class MathTask(_Tagged):
     """How the answer must be given. `stated` takes any marker; `any` also takes the last number."""
     tolerance: float = Field(0, ge=0, lt=1)
     """The relative error allowed in a number, for gold answers that were rounded."""
+    starts_in_reasoning: bool = False
+    """The prompt ends in an open `<think>`, which token ids or messages cannot show."""
 
 
 class StdioCase(Strict):

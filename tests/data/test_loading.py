@@ -179,3 +179,18 @@ def test_a_rows_own_test_cases_are_not_taken_for_rows(tmp_path):
     assert [len(example.task.tests.cases) for example in dataset.examples] == [2]
     wrapped = json.dumps({"description": "Two sums", "data": ROWS})
     assert rows_of(load(tmp_path / "wrapped.json", wrapped)) == ROWS
+
+
+@pytest.mark.parametrize(("ending", "is_open"), [("<think>\n", True), ("<think></think>\n", False)])
+def test_a_task_knows_that_the_chat_template_opens_the_reasoning(tmp_path, ending, is_open):
+    class Reasoner(Characters):
+        chat_template = "given"
+
+        def apply_chat_template(self, messages, **_):
+            return messages[0]["content"] + ending
+
+    (tmp_path / "rows.jsonl").write_text('{"question": "Q", "answer": "1"}')
+    [example] = load_dataset(
+        str(tmp_path / "rows.jsonl"), DataConfig(train=""), Reasoner()
+    ).examples
+    assert example.task.starts_in_reasoning == is_open

@@ -46,6 +46,10 @@ def test_a_tasks_options_and_an_open_think_tag_reach_the_grader(verifier):
     assert verifier.rewards(math_item("3", "3.01", "3.1", tolerance=0.01)) == [1, 0]
     item = math_item("3", "\\boxed{3}", "</think>\\boxed{3}")
     assert verifier.rewards({**item, "prompt": "1 + 2?<think>\n"}) == [0, 1]
+    assert verifier.rewards(math_item("3", *item["completions"], starts_in_reasoning=True)) == [
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

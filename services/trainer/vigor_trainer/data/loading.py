@@ -11,9 +11,10 @@ from typing import Any
 from pydantic_core import PydanticSerializationError
 
 from vigor_proto import CodeTask, CustomTask, MathTask, VigorError
+from vigor_proto.tasks import VerifiedTask
 from vigor_trainer.data.config import DataConfig
 from vigor_trainer.data.layouts import Problem, prompt_columns, read_problem
-from vigor_trainer.data.rendering import dress, tokenize
+from vigor_trainer.data.rendering import dress, render
 from vigor_trainer.data.rows import Row, UnusableRow
 from vigor_trainer.data.sources import read_rows
 
@@ -109,17 +110,24 @@ class _Loader:
         tasks = self._tasks_by_prompt[prompt_key]
         if task_key in tasks and not self._config.keep_repeats:
             raise UnusableRow("repeats an earlier row (see [data] keep_repeats)")
-        token_ids = tokenize(problem.prompt, self._tokenizer, self._config)
+        text, token_ids = render(problem.prompt, self._tokenizer, self._config)
         if self._limit and len(token_ids) > self._limit:
             raise UnusableRow(f"a prompt of more than {self._limit} tokens")
         tasks.add(task_key)
-        self.examples.append(Example(example_id, token_ids, problem.task))
+        self.examples.append(Example(example_id, token_ids, _after_prompt(problem.task, text)))
         self.fingerprint.update(repr((example_id, token_ids, task_key)).encode())
         if len(tasks) > 1:
             return "an earlier row's prompt with another answer"
         if not (isinstance(problem.prompt, str) or self._tokenizer.chat_template):
             return "as plain text, since the model has no chat template"
         return None
+
+
+def _after_prompt(task: VerifiedTask, prompt: str) -> VerifiedTask:
+    """Else a rollout that is cut off while it reasons would be rewarded for a guess on the way."""
+    if task.type == "math" and prompt.rstrip().endswith("<think>"):
+        return task.model_copy(update={"starts_in_reasoning": True})
+    return task
 
 
 def _digest(text: str) -> bytes:

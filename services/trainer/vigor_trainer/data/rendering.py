@@ -38,7 +38,8 @@ def _rewrite(text: str, cells: Mapping[str, Any], config: DataConfig) -> str:
     return f"{text}\n\n{config.instruction}" if config.instruction else text
 
 
-def tokenize(prompt: str | Messages, tokenizer: Any, config: DataConfig) -> list[int]:
+def render(prompt: str | Messages, tokenizer: Any, config: DataConfig) -> tuple[str, list[int]]:
+    """The text that the model sees, and its tokens."""
     if isinstance(prompt, str):
         text, add_special_tokens = prompt, True
     elif tokenizer.chat_template is None:
@@ -46,7 +47,7 @@ def tokenize(prompt: str | Messages, tokenizer: Any, config: DataConfig) -> list
     else:
         # A chat template writes its own special tokens.
         text, add_special_tokens = _chat(prompt, tokenizer, config), False
-    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    return text, list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
 def _chat(messages: Messages, tokenizer: Any, config: DataConfig) -> str:
