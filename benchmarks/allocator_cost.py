@@ -7,10 +7,12 @@ and streaming the groups. It is shared among the rollouts in the groups, so disc
 import argparse
 import asyncio
 import contextlib
+import http.client
 import json
 import math
 import statistics
 import tempfile
+import threading
 import time
 import timeit
 from collections.abc import AsyncIterator
@@ -43,21 +45,24 @@ def cpu_s(process: psutil.Process) -> float:
 class Watch:
     """Samples the allocator while it works, and the baseline under the same conditions."""
 
-    def __init__(self, api: Caller, process: psutil.Process, reply: bytes) -> None:
+    def __init__(self, port: int, process: psutil.Process, reply: bytes) -> None:
         self.health_s: list[float] = []
         self.loads_s: list[float] = []
         self.rss = [process.memory_info().rss]
-        self.task = asyncio.create_task(self._sample(api, process, reply))
+        self.done = threading.Event()
+        # In a thread, since this process's event loop is busy playing the engines.
+        self.task = asyncio.create_task(asyncio.to_thread(self._sample, port, process, reply))
 
-    async def _sample(self, api: Caller, process: psutil.Process, reply: bytes) -> None:
+    def _sample(self, port: int, process: psutil.Process, reply: bytes) -> None:
         loads = timeit.Timer(lambda: json.loads(reply), timer=time.thread_time)
-        while True:
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        while not self.done.wait(HEALTH_EVERY_S):
             began = time.monotonic()
-            await api.get("/healthz")
+            connection.request("GET", "/healthz")
+            connection.getresponse().read()
             self.health_s.append(time.monotonic() - began)
             self.loads_s.append(loads.timeit(10) / 10)
             self.rss.append(process.memory_info().rss)
-            await asyncio.sleep(HEALTH_EVERY_S)
 
 
 @contextlib.asynccontextmanager
@@ -79,11 +84,13 @@ async def measure(redis: Server, prompts: int, reply: bytes) -> str:
         await stack.run(8, 0, sampling={"max_tokens": 16})
         processes = [psutil.Process(server.process.pid) for server in reversed(servers)]
         before = [cpu_s(process) for process in processes]
-        watch = Watch(stack.api, processes[0], reply)
+        watch = Watch(servers[1].port, processes[0], reply)
         _, summary = await stack.run(prompts, 1, sampling={"max_tokens": 8 * TOKENS})
-        watch.task.cancel()
+        watch.done.set()
+        await watch.task
         rollouts = summary["rollouts"]
         own, store = ((cpu_s(p) - b) / rollouts for p, b in zip(processes, before, strict=True))
+        await asyncio.sleep(3)  # For the next heartbeat, which updates the gauge.
         stored = await stack.api.metric("journal_bytes") / rollouts
     loads = statistics.fmean(watch.loads_s)
     return (

@@ -207,3 +207,9 @@ async def test_an_error_in_any_background_task_ends_the_stream(
         "failed",
         "internal error: RuntimeError: planted",
     )
+
+
+async def test_progress_names_an_engine_that_fails_every_request(api, engine):
+    engine.broken_routes["/v1/completions"] = 500
+    await api.submit(batch_of(2))
+    await api.until(lambda progress: "broken route" in (progress["waiting_for"] or ""))

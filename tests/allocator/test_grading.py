@@ -29,11 +29,12 @@ async def test_a_verifiers_failure_never_becomes_a_reward(api, verifier):
     assert not verifier.faults
 
 
-@pytest.mark.parametrize("fault", ["dead", "frozen", "erring"])
+@pytest.mark.parametrize("fault", ["dead", "frozen", "erring", "unrouted"])
 async def test_a_call_is_retried_on_another_verifier(start, verifier, fault, monkeypatch):
     monkeypatch.setattr("vigor_allocator.grading.verifiers._HEALTH_TIMEOUT_S", 0.5)
     async with FakeVerifier() as broken:
         broken.is_frozen = fault == "frozen"
+        broken.faults.extend([404] * 99 * (fault == "unrouted"))
         broken.judge = lambda *_: {"status": "error"}
         url = f"http://127.0.0.1:{free_port()}" if fault == "dead" else broken.url
         api = await start(verifier=[url, verifier.url])
@@ -105,6 +106,13 @@ async def test_a_large_inline_test_set_reaches_the_verifier_once(either, verifie
     [(name, body)] = verifier.test_sets.items()
     assert (hashlib.sha256(body).hexdigest(), json.loads(body)) == (name, TESTS)
     assert max(len(json.dumps(item["task"])) for call in verifier.calls for item in call) < 500
+
+
+async def test_a_verifier_that_stores_no_test_sets_gets_them_inline(api, verifier):
+    verifier.refuses = lambda task: task["tests"]["style"] == "stored"
+    task = {"type": "code", "tests": TESTS}
+    assert_rewards_are_true((await api.run(batch_of(8, task=task)))[0])
+    assert verifier.calls[-1][0]["task"] == task
 
 
 async def test_a_stored_test_set_is_asked_for_checked_and_passed_on(either, verifier):

@@ -109,7 +109,7 @@ class _Contents:
 
     def _name_large_tests(self, task: CodeTask) -> None:
         if len(body := task.tests.model_dump_json().encode()) > _LARGEST_INLINE_TESTS:
-            task.tests = StoredTests(sha256=hashlib.sha256(body).hexdigest())
+            task.tests = StoredTests(style="stored", sha256=hashlib.sha256(body).hexdigest())
             self.inline_test_sets[task.tests.sha256] = body
         if isinstance(task.tests, StoredTests):
             self.named_test_sets.add(task.tests.sha256)
@@ -130,11 +130,11 @@ def _packed(token_ids: list[int] | None) -> tuple[bytes | None, str | None]:
 
 
 def _task(prompt: Prompt, flaw: str | None) -> StoredTask:
-    fields = prompt.model_dump(include={"task", "messages"})
+    fields = prompt.model_dump(include={"task", "messages"}, exclude_unset=True)
     return StoredTask(
         task=msgspec.json.encode(fields["task"]),
         type=prompt.task.type,
-        source=msgspec.json.encode(fields["messages"] if prompt.text is None else prompt.text),
+        source=msgspec.json.encode(fields.get("messages") if prompt.text is None else prompt.text),
         prior=(prompt.prior.mean_reward, prompt.prior.rollouts) if prompt.prior else None,
         temperature=prompt.temperature,
         flaw=flaw,

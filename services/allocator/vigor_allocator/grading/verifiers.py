@@ -1,6 +1,7 @@
 """The replica's verifiers: which one gets a call, and what its answer or its silence means."""
 
 import asyncio
+import codecs
 import contextlib
 import io
 import logging
@@ -54,6 +55,10 @@ class VerifierFailed(Exception):
     """Nothing was judged, and another try may work."""
 
 
+class _ShutOut(VerifierFailed):
+    """The key or the URL is wrong, or a proxy says so while a verifier is being replaced."""
+
+
 class Refused(Exception):
     """No verifier would take this request. A part of it may be at fault."""
 
@@ -68,6 +73,8 @@ class _Endpoint:
     backoff_s: float = 0
     rests_until: float = 0
     silent: bool = False
+    shuts_out: bool = False
+    wants_tests_inline: bool = False
 
 
 class Verifiers:
@@ -102,11 +109,14 @@ class Verifiers:
             raise VigorError("this allocator has no verifier; start it with --verifier URL")
         endpoint = await self._choose(avoid)
         try:
-            results = await self._timed_call(endpoint, items)
-        except VerifierFailed as error:
+            results = await self._judge(endpoint, items)
+        except (VerifierFailed, JournalUnavailable) as error:
             self._rest(endpoint, str(error))
-            raise VerifierFailed(f"the verifier {endpoint.url}: {error}") from None
-        endpoint.backoff_s = 0
+            endpoint.shuts_out = isinstance(error, _ShutOut)
+            hopeless = all(each.shuts_out for each in self._endpoints)
+            kind = VigorError if hopeless else VerifierFailed
+            raise kind(f"the verifier {endpoint.url}: {error}") from None
+        endpoint.backoff_s, endpoint.shuts_out = 0, False
         return endpoint.url, results
 
     async def watch(self) -> None:
@@ -157,6 +167,30 @@ class Verifiers:
             endpoint.rests_until = now + endpoint.backoff_s
             _log.warning("a verifier failed", extra={"verifier": endpoint.url, "cause": cause})
 
+    async def _judge(self, endpoint: _Endpoint, items: Sequence[Item]) -> list[list[Verdict]]:
+        """A verifier that has only `/v1/verify` knows no stored test sets, and gets them inline."""
+        if not any(map(_stored_tests, items)):
+            return await self._timed_call(endpoint, items)
+        if not endpoint.wants_tests_inline:
+            with contextlib.suppress(Refused):
+                if not _blame_a_task(results := await self._timed_call(endpoint, items)):
+                    return results
+        results = await self._timed_call(endpoint, [await self._inline(item) for item in items])
+        endpoint.wants_tests_inline |= not _blame_a_task(results)
+        return results
+
+    async def _inline(self, item: Item) -> Item:
+        if (sha256 := _stored_tests(item)) is None:
+            return item
+        tests = (await self._test_set(sha256)).removeprefix(codecs.BOM_UTF8)
+        task = msgspec.json.decode(item.task) | {"tests": msgspec.Raw(tests)}
+        return Item(msgspec.Raw(msgspec.json.encode(task)), item.completions, item.prompt)
+
+    async def _test_set(self, sha256: str) -> bytes:
+        if (body := await self._journal.test_set(sha256)) is None:
+            raise VerifierFailed(f"it needs the test set {sha256}, which the journal lacks")
+        return body
+
     async def _timed_call(self, endpoint: _Endpoint, items: Sequence[Item]) -> list[list[Verdict]]:
         try:
             async with asyncio.timeout(self._timeout_s) as call:
@@ -168,7 +202,7 @@ class Verifiers:
             results = msgspec.json.decode(reply, type=_Reply).results
         except TimeoutError:
             raise VerifierFailed("it did not answer in time") from None
-        except (aiohttp.ClientError, OSError, ValueError, JournalUnavailable) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             raise VerifierFailed(str(error) or type(error).__name__) from None
         if [len(row) for row in results] != [len(item.completions) for item in items]:
             raise VerifierFailed("it did not give one result for each completion")
@@ -184,7 +218,7 @@ class Verifiers:
                 break
             for sha256 in missing:
                 await self._upload(endpoint, sha256)
-        _require_success(endpoint, status, reply)
+        _require_success(status, reply)
         return reply
 
     async def _upload(self, endpoint: _Endpoint, sha256: str) -> None:
@@ -194,10 +228,9 @@ class Verifiers:
             return
         endpoint.uploading.add(sha256)
         try:
-            if (body := await self._journal.test_set(sha256)) is None:
-                raise VerifierFailed(f"it needs the test set {sha256}, which the journal lacks")
+            body = await self._test_set(sha256)
             url = f"{endpoint.url}/v1/test-sets/{sha256}"
-            _require_success(endpoint, *await self._send("PUT", url, io.BytesIO(body)))
+            _require_success(*await self._send("PUT", url, io.BytesIO(body)))
         finally:
             endpoint.uploading.remove(sha256)
 
@@ -208,6 +241,17 @@ class Verifiers:
             return response.status, await response.read()
 
 
+def _stored_tests(item: Item) -> str | None:
+    if b'"stored"' not in bytes(item.task):
+        return None
+    sha256: str | None = msgspec.json.decode(item.task).get("tests", {}).get("sha256")
+    return sha256
+
+
+def _blame_a_task(results: list[list[Verdict]]) -> bool:
+    return any(verdict.status == "invalid_task" for row in results for verdict in row)
+
+
 def _problem(reply: bytes) -> _Problem:
     try:
         return msgspec.json.decode(reply, type=_Problem)
@@ -215,12 +259,12 @@ def _problem(reply: bytes) -> _Problem:
         return _Problem(reply.decode(errors="replace"))
 
 
-def _require_success(endpoint: _Endpoint, status: int, reply: bytes) -> None:
+def _require_success(status: int, reply: bytes) -> None:
     if status // 100 == 2:
         return
     answer = f"answered {status}: {_problem(reply).detail[:500]}"
     if status in _FAULT_OF_THE_REQUEST:
         raise Refused(f"the verifier {answer}")
     if status in _FAULT_OF_THE_SETUP:
-        raise VigorError(f"the verifier {endpoint.url} {answer}")
+        raise _ShutOut(f"it {answer}")
     raise VerifierFailed(f"it {answer}")

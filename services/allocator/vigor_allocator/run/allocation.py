@@ -20,7 +20,7 @@ from vigor_proto.batches import BatchSettings, Prior
 T = TypeVar("T")
 
 _LARGEST_PLAN_ON_THE_LOOP = 1024
-_SLOTS_AT_ONCE = 1024
+_SLOTS_AT_ONCE = 256
 
 
 class Allocation:
