@@ -1,7 +1,7 @@
 """Tasks: what a completion is judged against.
 
-A task of the wrong shape fails validation. One that is well formed and still unusable, such as an
-empty answer, is the verifier's to call `invalid_task`, so that it costs one prompt and not a batch.
+In a batch, a task of the wrong shape gives its prompt the outcome `error`. So does one that is well
+formed and still unusable, such as an empty answer, which the verifier calls `invalid_task`.
 """
 
 from typing import Annotated, Any, Literal

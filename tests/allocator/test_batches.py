@@ -104,6 +104,15 @@ async def test_a_prompt_that_cannot_be_served_costs_only_itself(either):
     assert summary["status"] == "completed"
 
 
+async def test_a_malformed_task_costs_only_its_prompt_and_names_the_field(api):
+    batch = batch_of(3, strategy=uniform(2))
+    batch["prompts"][0]["task"] = {"type": "math"}
+    batch["prompts"][1]["task"] = {"type": "essay"}
+    found = by_prompt((await api.run(batch))[0])
+    assert [found[f"p{n}"]["outcome"] for n in range(3)] == ["error", "error", "kept"]
+    assert "task.math.answer" in found["p0"]["error"] and "essay" in found["p1"]["error"]
+
+
 async def test_a_cut_off_rollout_gets_the_truncated_reward_unjudged(api, verifier):
     batch = batch_of(4, strategy=uniform(8), truncated_reward=-0.5, sampling={"max_tokens": 12})
     rollouts = [r for group in (await api.run(batch))[0] for r in group["rollouts"]]

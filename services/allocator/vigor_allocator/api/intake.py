@@ -9,9 +9,10 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from vigor_allocator.api.bodies import invalid, validated
 from vigor_allocator.journal import records
@@ -20,12 +21,13 @@ from vigor_allocator.journal.store import NewBatch
 from vigor_core import Rules
 from vigor_proto import Batch, CodeTask, Prompt
 from vigor_proto.batches import BatchSettings, require_distinct
-from vigor_proto.errors import FieldFault
+from vigor_proto.errors import FieldFault, describe_faults, field_faults
 from vigor_proto.limits import MAX_PROMPTS
 from vigor_proto.tasks import StoredTests
 from vigor_service.guards import parse_json
 
 _LARGEST_INLINE_TESTS = 16 * 1024
+_STAND_IN = {"id": "-", "text": "", "task": {"type": "external"}}
 _BYTES_A_TOKEN, _BYTES_A_ROLLOUT = 12, 128
 _LARGEST_RESERVATION = 1 / 8
 """Of the journal. Few batches come near their worst case, and one must not shut out the rest."""
@@ -47,7 +49,7 @@ def read_submission(body: bytes, journal_bytes: int) -> Submission:
     settings_json = settings.model_dump_json().encode()
     contents = _Contents(settings)
     for prompt in prompts:
-        contents.add(prompt)
+        contents.add(*prompt)
     try:
         require_distinct(contents.ids)
     except ValueError as error:
@@ -66,8 +68,8 @@ def read_submission(body: bytes, journal_bytes: int) -> Submission:
     return Submission(batch, contents.inline_test_sets, contents.needs_verifier)
 
 
-def _split(body: bytes) -> tuple[Batch, Iterator[Prompt]]:
-    """The batch cut down to its first prompt, and all its prompts."""
+def _split(body: bytes) -> tuple[Batch, Iterator[tuple[Prompt, str | None]]]:
+    """The batch with a stand-in for its prompts, and each prompt with its task's flaw."""
     try:
         fields = msgspec.json.decode(
             body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
@@ -75,16 +77,28 @@ def _split(body: bytes) -> tuple[Batch, Iterator[Prompt]]:
         prompts = msgspec.json.decode(fields["prompts"], type=list[msgspec.Raw])
     except (ValueError, KeyError, RecursionError):
         batch = validated(Batch, parse_json(body))
-        return batch, iter(batch.prompts)
+        return batch, ((prompt, None) for prompt in batch.prompts)
     if len(prompts) > MAX_PROMPTS:
         cause = f"{len(prompts)} prompts are over the limit of {MAX_PROMPTS}"
         raise invalid([FieldFault(field="prompts", cause=cause)])
-    first = validated(Batch, parse_json(msgspec.json.encode({**fields, "prompts": prompts[:1]})))
-    return first, (
+    head = msgspec.json.encode({**fields, "prompts": [_STAND_IN] if prompts else []})
+    return validated(Batch, parse_json(head)), (
         # Two levels down, as in the body, for the limit on nesting.
-        validated(Prompt, parse_json(b"[[%b]]" % prompt)[0][0], f"prompts.{position}")
+        _prompt(parse_json(b"[[%b]]" % prompt)[0][0], f"prompts.{position}")
         for position, prompt in enumerate(prompts)
     )
+
+
+def _prompt(value: Any, field: str) -> tuple[Prompt, str | None]:
+    """A malformed task costs only its prompt. Any other fault is the request's."""
+    try:
+        return Prompt.model_validate(value), None
+    except ValidationError as error:
+        faults = field_faults(error.errors(include_input=False))
+    if not (isinstance(value, dict) and isinstance(value.get("task"), dict)):
+        return validated(Prompt, value, field), None
+    prompt = validated(Prompt, value | {"task": _STAND_IN["task"]}, field)
+    return prompt, f"malformed task: {describe_faults(faults)}"
 
 
 class _Contents:
@@ -96,16 +110,16 @@ class _Contents:
         self.named_test_sets: set[str] = set()
         self.needs_verifier = False
 
-    def add(self, prompt: Prompt) -> None:
+    def add(self, prompt: Prompt, task_flaw: str | None) -> None:
         if isinstance(prompt.task, CodeTask):
             self._name_large_tests(prompt.task)
-        self.digest.update(_meaning(prompt))
+        self.digest.update(_meaning(prompt) + (task_flaw or "").encode())
         position, (tokens, flaw) = len(self.ids), _packed(prompt.token_ids)
         self.ids.append(prompt.id)
         self.needs_verifier |= prompt.task.type != "external"
         echo = StoredPrompt(prompt.id, msgspec.json.encode(prompt.metadata), tokens)
         self.blobs[records.prompt_blob(position)] = records.encode(echo)
-        self.blobs[records.task_blob(position)] = records.encode(_task(prompt, flaw))
+        self.blobs[records.task_blob(position)] = records.encode(_task(prompt, task_flaw or flaw))
 
     def _name_large_tests(self, task: CodeTask) -> None:
         if len(body := task.tests.model_dump_json().encode()) > _LARGEST_INLINE_TESTS:
