@@ -51,8 +51,9 @@ class Tally:
         # Measured from each group's least reward, sums of 0/1 rewards are exact.
         above = rewards - self._each(np.minimum, rewards).repeat(self.size)
         total, squares = self._each(np.add, above), self._each(np.add, above * above)
-        scaled: Floats = np.maximum(self.size * squares - total**2, 0)
-        return scaled / np.maximum(self.size, 1) ** 2
+        scaled = np.maximum(self.size * squares - total**2, 0)
+        variance: Floats = scaled / np.maximum(self.size, 1) ** 2
+        return variance
 
     @cached_property
     def mixed(self) -> Bools:
