@@ -47,6 +47,8 @@ class Watch:
 
     def __init__(self, port: int, process: psutil.Process, reply: bytes) -> None:
         self.health_s: list[float] = []
+        self.health_cpu_s: list[float] = []
+        """What the allocator did while a check waited: its delay, had the machine been idle."""
         self.loads_s: list[float] = []
         self.rss = [process.memory_info().rss]
         self.done = threading.Event()
@@ -57,10 +59,11 @@ class Watch:
         loads = timeit.Timer(lambda: json.loads(reply), timer=time.thread_time)
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
         while not self.done.wait(HEALTH_EVERY_S):
-            began = time.monotonic()
+            began, spent = time.monotonic(), cpu_s(process)
             connection.request("GET", "/healthz")
             connection.getresponse().read()
             self.health_s.append(time.monotonic() - began)
+            self.health_cpu_s.append(cpu_s(process) - spent)
             self.loads_s.append(loads.timeit(10) / 10)
             self.rss.append(process.memory_info().rss)
 
@@ -97,7 +100,7 @@ async def measure(redis: Server, prompts: int, reply: bytes) -> str:
         f"{prompts:7}  {own * 1e6:6.0f}  {loads * 1e6:13.0f}  {own / loads:4.1f}x"
         f"  {store * 1e6:8.0f}  {(max(watch.rss) - watch.rss[0]) / rollouts / 1e3:9.1f}"
         f"  {stored / 1e3:10.1f}  {statistics.median(watch.health_s) * 1e3:10.0f}"
-        f" / {max(watch.health_s) * 1e3:.0f}"
+        f" / {max(watch.health_s) * 1e3:.0f} / {max(watch.health_cpu_s) * 1e3:.0f}"
     )
 
 
@@ -106,7 +109,7 @@ async def main(sizes: list[int]) -> None:
     print("For each rollout:")
     print(
         "prompts  CPU us  json.loads us  ratio  Redis us  memory KB  journal KB"
-        "  /healthz ms, median / worst"
+        "  /healthz ms, median / worst / worst in CPU time"
     )
     with tempfile.TemporaryDirectory() as folder, redis_server(folder) as redis:
         for prompts in sizes:
