@@ -46,7 +46,7 @@ async def test_a_vigor_batch_is_what_the_strategy_makes_of_its_rewards(either, e
 
 async def test_a_group_streams_while_others_are_still_being_scored(api, verifier):
     judge = verifier.judge
-    verifier.judge = lambda task, text: {"status": "error"} if "data" in task else judge(task, text)
+    verifier.judge = lambda task, text: {"status": "error"} if "name" in task else judge(task, text)
     batch = batch_of(2, strategy=uniform(2))
     batch["prompts"][0]["task"] = {"type": "custom", "name": "stuck"}
     await api.submit(batch)

@@ -34,7 +34,7 @@ def ready(client):
 
 
 def batch(rollouts=4, **sampling):
-    task = {"type": "custom", "name": "letters"}
+    task = {"type": "custom", "name": "noise"}
     return {
         "prompts": [{"id": f"p{i}", "text": f"Prompt {i}:", "task": task} for i in range(8)],
         "strategy": {"name": "uniform", "rollouts": rollouts},

@@ -9,12 +9,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 
 ROOT = Path(__file__).parents[2]
 VIGOR = [sys.executable, "-m", "vigor_cli"]
+# A parent-death signal comes when the starting thread ends, so one lasting thread starts them all.
+_STARTER = ThreadPoolExecutor(max_workers=1)
 
 
 def free_port():
@@ -52,14 +55,15 @@ class Server:
     def start(self):
         # The leader of its own group, so that `kill` takes its children too.
         tether = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
-        self.process = subprocess.Popen(
+        self.process = _STARTER.submit(
+            subprocess.Popen,
             tether + self.command,
             env=self._env,
             cwd=ROOT,
             stdout=self._log,
             stderr=self._log,
             process_group=0,
-        )
+        ).result(timeout=300)
         try:
             wait_until(self._is_ready, " ".join(self.command), timeout=300)
         except BaseException:

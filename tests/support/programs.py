@@ -65,10 +65,16 @@ class CodeVerifier:
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
     def workers(self):
-        return [child for child in self.process.children() if "-SPB" in child.cmdline()]
+        # Unlike `cmdline`, this does not raise for a worker that has just been killed.
+        return [
+            child
+            for child in psutil.process_iter(["ppid", "cmdline"])
+            if child.info["ppid"] == self.process.pid and "-SPB" in (child.info["cmdline"] or ())
+        ]
 
     def programs(self):
-        return [program for worker in self.workers() for program in worker.children()]
+        workers = {worker.pid for worker in self.workers()}
+        return [each for each in psutil.process_iter(["ppid"]) if each.info["ppid"] in workers]
 
     def cpu_s(self):
         """Of the service, the sandbox's workers, and the programs that they have run."""

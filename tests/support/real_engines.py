@@ -18,7 +18,7 @@ from vigor_trainer.config.services import EngineConfig
 
 ENVIRONMENTS = Path(os.environ.get("VIGOR_ENGINES_CACHE", ROOT / ".cache/engines"))
 READY_PATHS = {"vllm": "/health", "sglang": "/ready"}
-PLUGIN = "tests.support.letter_reward:letters"
+PLUGIN = "tests.support.noise_reward:noise"
 
 
 def engine_section(kind):
@@ -54,7 +54,7 @@ class Training:
         config = {
             "run": {"dir": str(folder / "run"), "steps": steps},
             "model": {"name": str(model)},
-            "data": {"train": "train.jsonl", "task": {"type": "custom", "name": "letters"}},
+            "data": {"train": "train.jsonl", "task": {"type": "custom", "name": "noise"}},
             "batch": {"prompts": 8},
             "sampling": {"max_tokens": 8, "temperature": 0.8},
             # Each step moves logprobs by far more than the tolerance, so old weights would show.

@@ -59,7 +59,7 @@ class ScriptedPool:
         self._queue = []
         self._running = set()
 
-    def why_unready(self):
+    def why_stalled(self):
         return None
 
     async def open(self, *_, **__):

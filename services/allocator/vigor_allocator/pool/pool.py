@@ -72,6 +72,12 @@ class Pool:
     def last_failure(self) -> str | None:
         return "the engines are asleep" if self.view.state.asleep else self.dispatcher.last_failure
 
+    def why_stalled(self) -> str | None:
+        """Why nothing is generated now: no engine is ready, or all sleep or fail."""
+        links = self.dispatcher.ready
+        is_stuck = self.view.state.asleep or (links and all(link.breaker.fault for link in links))
+        return self.why_unready() or (self.last_failure if is_stuck else None)
+
     async def open(
         self, batch_id: str, settings: BatchSettings, accepted_at: float, version: int | None = None
     ) -> Session:

@@ -146,12 +146,8 @@ class Owner:
         )
 
     def _obstacle(self) -> str | None:
-        pool = self._services.pool
-        if cause := pool.why_unready():
+        if cause := self._services.pool.why_stalled():
             return cause
-        links = pool.dispatcher.ready
-        if pool.view.state.asleep or (links and all(link.breaker.fault for link in links)):
-            return pool.last_failure
         if self._session is None:
             version = self._settings.min_policy_version
             return f"it needs policy version {version} or later, and no update under way"
