@@ -8,13 +8,14 @@ from tests.support.skipping_clock import run_skipping_idle_time
 from tests.support.timed_stack import timed_stack
 
 MEDIAN_TOKENS, MAX_TOKENS = 100, 1600
-BATCHES, IN_FLIGHT = 8, 2
+BATCHES, IN_FLIGHT = 20, 2
+FIRST_STEP = 100  # Look-ahead's constants were chosen on earlier steps.
 CASES = ["1:256", "2:256", "8:256"]
 
 
 async def rollouts_a_second(engines: int, prompts: int, strategy: dict[str, object]) -> float:
     async with timed_stack(engines, MEDIAN_TOKENS) as stack:
-        steps = iter(range(BATCHES))
+        steps = iter(range(FIRST_STEP, FIRST_STEP + BATCHES))
 
         async def one_after_another() -> float:
             settings = {"strategy": strategy, "sampling": {"max_tokens": MAX_TOKENS}}

@@ -7,10 +7,11 @@ import numpy as np
 from vigor_core.arrays import Bools, Floats, Ints
 from vigor_core.replay import Replay
 
-_GUESSES = 8
-"""A slot starts early once all of them need it. Fifteen of sixteen did no better, at twice the
-cost, and seven of eight wasted three times the tokens."""
-_NEWS_SHARE = 4
+_GUESSES = 16
+_HEDGE_SHARE = 0.04
+"""The most doubtful slots to start at once, as a share of the plan's. Late in a batch few are in
+doubt and each could delay its end, so this covers them all. Early on it covers none."""
+_NEWS_SHARE = 2
 """Guess again once one in this many of the awaited rewards has come. A batch then takes a number
 of forecasts that grows with the logarithm of its size."""
 
@@ -38,8 +39,10 @@ class Lookahead:
         news = len(self._rewards) - self._known_at_last_forecast
         return news > 0 and news * _NEWS_SHARE >= awaited
 
-    def likely_sizes(self) -> Ints:
-        """For each prompt, the number of slots that every guess needs."""
+    def likely_sizes(self, *, hedge: bool) -> Ints:
+        """For each prompt, the number of slots that every guess needs. `hedge` adds a few doubtful
+        ones, which pays only for a caller that can cancel them.
+        """
         self._known_at_last_forecast = len(self._rewards)
         owners, rewards = np.array(self._owners), np.array(self._rewards)
         is_high, values = self._split(rewards)
@@ -51,8 +54,7 @@ class Lookahead:
             self._forecast(self._rng.beta(highs + rate, lows + 1 - rate), *values)
             for _ in range(_GUESSES)
         ]
-        likely: Ints = np.min(sizes, axis=0)
-        return likely
+        return hedged_sizes(np.array(sizes), _HEDGE_SHARE if hedge else 0)
 
     def _split(self, rewards: Floats) -> tuple[Bools, tuple[Floats, Floats]]:
         """Which rewards are high, and the high and the low values to draw from."""
@@ -75,3 +77,12 @@ class Lookahead:
             return drawn
 
         return self._replay.forecast(draw)
+
+
+def hedged_sizes(guesses: Ints, share: float) -> Ints:
+    """The slots that every guess needs, then those that all but one need, and so on as they fit."""
+    levels = np.sort(guesses, axis=0)
+    totals = levels.sum(axis=1)
+    fitting = np.count_nonzero(totals <= totals[0] + share * totals.mean())
+    sizes: Ints = levels[fitting - 1]
+    return sizes

@@ -69,7 +69,7 @@ class Allocator:
                     break
                 slots.start((slot.prompt, slot.number) for slot in progress.needed)
                 if self._options.lookahead and lookahead.is_due(slots.running):
-                    sizes = lookahead.likely_sizes().tolist()
+                    sizes = lookahead.likely_sizes(hedge=False).tolist()
                     slots.start((p, n) for p, size in enumerate(sizes) for n in range(size))
                 for prompt, number, reward in await slots.finished():
                     if reward is None:

@@ -4,11 +4,13 @@ import math
 import random
 import statistics
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted_batch import ScriptedPool, numbered_batch, run_scripted
+from vigor_core.lookahead import hedged_sizes
 
 STRATEGIES = [
     {"name": "vigor"},
@@ -49,7 +51,7 @@ def without_error_text(groups):
 @given(
     strategy=st.sampled_from(STRATEGIES),
     reward=st.sampled_from(sorted(REWARDS)),
-    prompts=st.integers(3, 20),
+    prompts=st.integers(3, 20) | st.just(48),
     seed=st.integers(0, 999),
     places=st.sampled_from([3, 30, 1000]),
     deaths=st.lists(st.floats(0.1, 8), max_size=3),
@@ -73,6 +75,14 @@ def test_it_saves_time_for_little_work_and_counts_what_it_wasted(reward):
     eager = run_scripted(batch, pool := seeded_engine(REWARDS[reward], 0))
     assert eager.seconds < 0.85 * plain.seconds
     assert len(pool.started) == 512 + eager.summary["discarded_rollouts"] < 512 * 1.2
+
+
+@pytest.mark.parametrize(
+    ("share", "sizes"), [(0, [30, 2, 2]), (0.2, [30, 6, 2]), (0.5, [30, 6, 14])]
+)
+def test_the_likeliest_doubtful_slots_start_first_and_only_within_their_share(share, sizes):
+    guesses = np.array([[30, 6, 2], [30, 2, 14], [30, 6, 2], [30, 6, 2], [30, 6, 2]])
+    assert hedged_sizes(guesses, share).tolist() == sizes
 
 
 def test_an_engine_that_ignores_seeds_gets_no_tilt_towards_short_rollouts():

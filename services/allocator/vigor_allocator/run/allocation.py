@@ -93,7 +93,8 @@ class Allocation:
         return self._lookahead.is_due(self._slots.awaited) and self._needed.sum() < self._most
 
     async def _start_guessed(self) -> None:
-        before, self._guessed = self._guessed, await self._compute(self._lookahead.likely_sizes)
+        sizes = await self._compute(lambda: self._lookahead.likely_sizes(hedge=True))
+        before, self._guessed = self._guessed, sizes
         await _for_each_change(before, self._guessed, self._slots.guess)
 
     async def _emit(self, closed: Sequence[ClosedGroup]) -> None:
