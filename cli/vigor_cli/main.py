@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,6 +20,7 @@ COMMANDS = {
     "fetch": "download a model ahead of a run",
     "serve": "start one service: allocator, verifier or engine",
 }
+_OVERRIDE = re.compile(r"--[\w-]+\.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,13 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             prog=f"vigor {chosen.command}", description=COMMANDS[chosen.command], allow_abbrev=False
         )
         command.configure(parser)
-        # A command that declares the default `overrides` takes `--section.key VALUE` pairs.
-        args, unknown = parser.parse_known_args(chosen.arguments)
-        if hasattr(args, "overrides"):
-            args.overrides = unknown
-        elif unknown:
-            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-        return command.run(args) or 0
+        return command.run(_parse(parser, chosen.arguments)) or 0
     except VigorError as error:
         return _fail(str(error))
     except ModuleNotFoundError as error:
@@ -55,6 +51,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has left, as `head` does. Python would flush into the pipe again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
+    """A command that declares the default `overrides` takes `--section.key VALUE` anywhere."""
+    if parser.get_default("overrides") is None:
+        return parser.parse_args(arguments)
+    # Taken out first, since argparse would read the value of an unknown flag as a file's name.
+    overrides, others, awaits_value = list[str](), list[str](), False
+    for argument in arguments:
+        is_key = bool(_OVERRIDE.match(argument))
+        (overrides if is_key or awaits_value else others).append(argument)
+        awaits_value = is_key and "=" not in argument
+    args, unknown = parser.parse_known_args(others)
+    if unknown:
+        parser.error(f"unknown argument {unknown[0]}; set a config's key by --section.key VALUE")
+    args.overrides = overrides
+    return args
 
 
 def _fail(message: str) -> int:

@@ -15,6 +15,13 @@ def test_init_writes_a_config_that_loads_and_overwrites_nothing(tmp_path, capsys
     assert (tmp_path / "train.jsonl").read_text() == "mine"
 
 
+@pytest.mark.parametrize("override", [["--run.stepz", "3"], ["--run.stepz=a b"]])
+def test_an_override_may_come_before_the_config(tmp_path, capsys, override):
+    main(["init", str(tmp_path)])
+    assert main(["train", *override, str(tmp_path / "train.toml")]) == 1
+    assert "train.toml: run.stepz" in capsys.readouterr().err
+
+
 def test_fetch_moves_the_link_to_the_named_model(tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
