@@ -267,3 +267,34 @@ def test_equal_forms_agree_and_near_ones_do_not(top, bottom, root):
     gold = f"\\frac{{{top}\\sqrt{{{root}}}}}{{{bottom}}}"
     assert is_right(gold, boxed(f"\\sqrt{{{top**2 * root} / {bottom**2}}}"))
     assert not is_right(gold, boxed(f"\\sqrt{{{top**2 * root + 1} / {bottom**2}}}"))
+
+
+@pytest.mark.parametrize("gold", ["0", "1", "5", "15", "-5", "2.5"])
+@pytest.mark.parametrize(
+    "wording",
+    [
+        "Final Answer: The final answer is ${}$. I hope it is correct.",
+        "Answer: {}, because that is what remains",
+        "Answer: {} (since nothing else fits)",
+    ],
+)
+def test_a_closing_remark_is_dropped_after_a_number_of_any_length(gold, wording):
+    assert is_right(gold, wording.format(gold))
+    assert not is_right("7", wording.format(gold))
+
+
+@pytest.mark.parametrize(
+    ("gold", "completion", "expected"),
+    [
+        ("5", "Answer: 5. Hope this helps!", True),
+        ("2", "#### 2. Solve the equation", False),
+        ("1", "Answer:\n1. First add them.", False),
+        ("5", "Answer: 5 (five)", True),
+        ("0.5", "Answer: 1/2 (50%)", True),
+        ("5", "Answer: 5 (six)", False),
+        ("6", "Answer: 5 (six)", False),
+        ("2", "Answer: 2 (2)", False),
+    ],
+)
+def test_remarks_are_told_from_headings_lists_and_second_answers(gold, completion, expected):
+    assert is_right(gold, completion) == expected

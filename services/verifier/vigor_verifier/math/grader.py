@@ -35,6 +35,7 @@ _SECOND_THOUGHTS = re.compile(
     r"(?i)\b(?:or|no|not|maybe|perhaps|possibly|could|might|may|also|wait|actually|wrong|but)\b"
 )
 _BRACKETED_ALTERNATIVE = re.compile(r" \((or .*)\)$")
+_RESTATED = re.compile(r"(.{1,80}) \((?:i\.e\.,? |= ?)?([^()]{1,80})\)\.?")
 _IN_FORMAT = {
     "stated": " is stated",
     "boxed": r" in \boxed{}",
@@ -58,7 +59,7 @@ class Answer:
 
     @cached_property
     def readings(self) -> list[list[Token]]:
-        text = _without_commentary(normalized(self.text))
+        text = _without_commentary(self.text)
         return [tokenize(reading) for reading in readings(text, self._is_gold)]
 
     @cached_property
@@ -100,7 +101,16 @@ def grade(gold: Answer, completion: str, answer_format: str, tolerance: float) -
     if len(stated) > LONGEST_ANSWER:
         return False, f"the answer is over {LONGEST_ANSWER:,} characters long"
     quoted = stated[:_QUOTED_CHARACTERS].encode(errors="replace").decode()
-    return _agree(gold, Answer(stated), tolerance), f"answer: {quoted}"
+    is_right = _agree(gold, Answer(stated), tolerance) or _says_twice(gold, stated, tolerance)
+    return is_right, f"answer: {quoted}"
+
+
+def _says_twice(gold: Answer, stated: str, tolerance: float) -> bool:
+    """As in "1/2 (50%)". Both must be right, and `2 (2)` is a product."""
+    both = _RESTATED.fullmatch(stated)
+    if both is None or both[1] == both[2]:
+        return False
+    return all(_agree(gold, Answer(each), tolerance) for each in both.groups())
 
 
 def _unstated(gold: Answer, text: str) -> str | None:
@@ -141,10 +151,13 @@ def _spelled(tokens: list[Token], as_prose: bool) -> str:
     return re.sub(r"\{( [\d.]+ |\w)\}", r"\1", "".join(parts))
 
 
-def _without_commentary(text: str) -> str:
+def _without_commentary(written: str) -> str:
     """Drops "The answer is" and a closing explanation, unless that takes the answer back."""
-    text = _PREAMBLE.sub(r"\1", text)
-    explanation = _EXPLANATION.search(text, 2)
+    text, has_preamble = _PREAMBLE.subn(r"\1", normalized(written))
+    # "5. Text" may be a heading, which ends in no stop, or a list, which starts at 1.
+    is_sentence = has_preamble or (written.endswith((".", "!")) and not text.startswith("1"))
+    is_marker = text[1:2] == "." and not (text[0].isdigit() and is_sentence)
+    explanation = _EXPLANATION.search(text, 2 if is_marker else 1)
     if explanation and not _SECOND_THOUGHTS.search(text, explanation.end()):
         text = text[: explanation.start()]
     return _BRACKETED_ALTERNATIVE.sub(r" \1", text)
