@@ -28,7 +28,13 @@ def test_a_newcomer_trains_from_a_wheel_and_from_a_git_url(environment, tiny_mod
     config = first / "train.toml"
     config.write_text(re.sub(r"(?m)^# (task|\[verifier|plugins)", r"\1", config.read_text()))
     environment.run("pip uninstall --yes vigor-rl")
-    environment.run(f"pip install 'vigor-rl[all] @ git+file://{ROOT}' {pinned}")
+    # A repository of the sources as they are now, committed or not. Older pips insist on a host.
+    environment.run(
+        "mkdir source; cd source; tar -xf ../dist/*.tar.gz --strip-components 1; rm PKG-INFO;"
+        "git init; git add .; git -c user.name=test -c user.email= commit --message sources"
+    )
+    url = f"git+file://localhost{environment.folder}/source"
+    environment.run(f"pip install 'vigor-rl[all] @ {url}' {pinned}")
     environment.run(f"{train} --run.dir runs/second")
     last_line = (first / "runs/second/metrics.jsonl").read_text().splitlines()[-1]
     assert 0 < json.loads(last_line)["reward"] < 1
