@@ -48,7 +48,7 @@ def _item(row: Row, config: DataConfig) -> VerifyItem:
     if column is None:
         raise UnusableRow(f"no completion: name its column {', '.join(_ONE)} or a plural of one")
     cell = structured(row.cells[column]) if column in _SEVERAL else row.cells[column]
-    task = read_task(row.cells, config)
+    task = read_task(row.cells, config, row.written)
     if row.semicolons and task.type == "math" and re.fullmatch(r"-?[\d. ]*\d,\d+", task.answer):
         raise UnusableRow(f"the comma in {task.answer!r} may be a decimal mark; write 3.5 or 3, 5")
     return VerifyItem(task=task, completions=_texts(cell), prompt=row.cells.get("prompt"))

@@ -173,6 +173,20 @@ def test_a_custom_task_carries_its_prompt(tmp_path):
     assert dataset.examples[0].task.prompt == ROWS[0]["prompt"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Body,question,Gold Word,userId\nQ,other,cat,7\n",
+        '{"Body": "Q", "question": "other", "Gold Word": "cat", "userId": "7"}',
+    ],
+)
+def test_a_custom_task_gets_every_column_under_the_name_in_the_file(tmp_path, text):
+    settings = {"task": {"type": "custom", "name": "mine"}, "columns": {"prompt": "Body"}}
+    data = load(tmp_path / "rows.txt", text, **settings).examples[0].task.data
+    names = ["Gold Word", "gold_word", "userId", "question", "prompt"]
+    assert [data[name] for name in names] == ["cat", "cat", "7", "other", "Q"]
+
+
 def test_a_rows_own_test_cases_are_not_taken_for_rows(tmp_path):
     row = {"prompt": "Q", "tests": [{"input": "1", "output": "2"}, {"input": "2", "output": "3"}]}
     dataset = load(tmp_path / "jq.jsonl", json.dumps(row, indent=2))

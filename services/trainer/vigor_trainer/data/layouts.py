@@ -40,15 +40,22 @@ def prompt_columns(config: DataConfig) -> tuple[str, ...]:
     return tuple(map(column_name, mapped)) or _PROMPTS + _QUESTIONS
 
 
-def read_problem(cells: Cells, config: DataConfig) -> Problem:
-    task = read_task(cells, config)
+def read_problem(cells: Cells, config: DataConfig, written: Cells | None = None) -> Problem:
+    task = read_task(cells, config, written)
     with _as_unusable():
         return Problem(_prompt(_mapped(cells, config), task), task)
 
 
-def read_task(cells: Cells, config: DataConfig) -> MathTask | CodeTask | CustomTask:
+def read_task(
+    cells: Cells, config: DataConfig, written: Cells | None = None
+) -> MathTask | CodeTask | CustomTask:
+    """A reward function gets every column, also under its name as `written` in the file."""
     with _as_unusable():
-        task = _task(_mapped(cells, config), config)
+        mapped = _mapped(cells, config)
+        if config.task.get("type") == "custom":
+            task = {"type": "custom", "data": {**(written or {}), **cells, **mapped}}
+        else:
+            task = _task(mapped)
         settings = {key: value for key, value in config.task.items() if _applies(key, task)}
         return _TASK.validate_python(task | settings)
 
@@ -95,9 +102,7 @@ def _listed(cells: Cells) -> str:
     return ", ".join(repr(name[:40]) for name in list(cells)[:12])
 
 
-def _task(cells: Cells, config: DataConfig) -> dict[str, Any]:
-    if config.task.get("type") == "custom":
-        return {"type": "custom", "data": dict(cells)}
+def _task(cells: Cells) -> dict[str, Any]:
     given = cells.get("task")
     if isinstance(given, dict) or (isinstance(given, str) and given.lstrip().startswith("{")):
         # Parquet gives every row the keys of all, as nulls.

@@ -81,7 +81,7 @@ class _Loader:
     def _problem(self, source: str, row: Row) -> Problem:
         if isinstance(row.cells, UnusableRow):
             raise row.cells
-        problem = read_problem(row.cells, self._config)
+        problem = read_problem(row.cells, self._config, row.written)
         prompt, task = dress(problem.prompt, row.cells, self._config), problem.task
         if task.type == "custom":
             # Only token ids travel as the prompt, and a reward function wants to read it.

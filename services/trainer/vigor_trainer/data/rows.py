@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -16,6 +16,8 @@ class Row:
     number: int
     """Where a person finds it: the line of a text file, or else its place, from 1."""
     cells: dict[str, Any] | UnusableRow
+    written: dict[str, Any] = field(default_factory=dict)
+    """The same cells, under the names as the file spells them."""
     semicolons: bool = False
     """It came from a CSV file with semicolons, where a comma may be the decimal mark."""
 

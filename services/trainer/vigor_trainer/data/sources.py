@@ -61,10 +61,11 @@ def _read(source: str, prompt_columns: Collection[str], encoding: str | None) ->
             yield from _csv(text, prompt_columns)
 
 
-def _row(number: int, record: Any) -> Row:
+def _row(number: int, record: Any, semicolons: bool = False) -> Row:
     if not isinstance(record, dict):
         return Row(number, UnusableRow("not an object with named columns"))
-    return Row(number, {column_name(name): cell for name, cell in record.items()})
+    cells = {column_name(name): cell for name, cell in record.items()}
+    return Row(number, cells, record, semicolons)
 
 
 def _numbered(records: Iterable[Any]) -> Iterator[Row]:
@@ -144,6 +145,7 @@ def _csv(text: IO[str], prompt_columns: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(text)
     above, header, delimiter = _find_header(lines, prompt_columns)
+    plain_header = list(map(column_name, header))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = above + 1
     try:
@@ -152,9 +154,9 @@ def _csv(text: IO[str], prompt_columns: Collection[str]) -> Iterator[Row]:
                 yield Row(
                     number, UnusableRow(f"more cells than the header; quote any {delimiter!r}")
                 )
-            elif any(map(str.strip, cells)) and list(map(column_name, cells)) != header:
+            elif any(map(str.strip, cells)) and list(map(column_name, cells)) != plain_header:
                 named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-                yield Row(number, named, semicolons=delimiter == ";")
+                yield _row(number, named, semicolons=delimiter == ";")
             number = above + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"the row on line {number} has a stray quote ({error})") from None
@@ -170,7 +172,7 @@ def _find_header(
             if any(name in prompt_columns for name in header):
                 if twice := {name for name in header if name and header.count(name) > 1}:
                     raise ValueError(f"its header has the column {min(twice)!r} twice")
-                return number, header, delimiter
+                return number, [cell.strip() for cell in cells], delimiter
     raise ValueError(
         f"no header has one of the columns {', '.join(prompt_columns)}; "
         'name yours, as in [data] columns = { question = "…", answer = "…" }'
