@@ -27,7 +27,12 @@ from vigor_verifier.math.vocabulary import (
 _SET_OPERATIONS = {"∪": "union", "∩": "intersection", "⧵": "without"}
 _JOINING_WORDS = ("or", "and", "Or", "OR", "And")
 _CLOSERS = {"(": (")", "]"), "[": ("]", ")"), "{": ("}",), "⟨": ("⟩",), r"\{": (r"\}",)}
-_CHOICES = frozenset("ABCDEFGH")
+_CHOICES = frozenset("ABCDEFGHIJ")
+# Not the A of "(C) A circle" or "(C) Vitamin A", nor the I of "(C) I and II".
+_ANOTHER_CHOICE = re.compile(
+    r"\b[A-HJ] (?:[).:,\d]|[A-J]\b|or\b|and\b)|(?:[,;(.]|\b(?i:or|and|is|maybe|perhaps|actually))"
+    r" [A-HJ]\b(?! [a-z]{3})"
+)
 _PHRASES = {
     **{word: number(digits) for word, digits in NUMBER_WORDS.items()},
     **dict.fromkeys(("no solution", "no solutions", "empty set"), EMPTY_SET),
@@ -75,9 +80,14 @@ def _labelled_choice(tokens: list[Token]) -> Node | None:
     letter, said = symbol(texts[0]), tokens[bracketed + 2 :]
     if not said:
         return letter
-    if _CHOICES & set(texts[2:]) or texts[2] in ("+", "*", "/", "^", "=", "is", *_JOINING_WORDS):
+    if texts[2] in ("+", "*", "/", "^", "=", "is", *_JOINING_WORDS):
         return None
-    return node("choice", letter, parse(said) or letter)
+    value = parse(said)
+    if value and value.text in _CHOICES:
+        return letter if texts[2:] == ["I"] else None
+    if _ANOTHER_CHOICE.search(" ".join(texts[1:])):
+        return None
+    return node("choice", letter, value or letter)
 
 
 class _AnswerParser(ExpressionParser):

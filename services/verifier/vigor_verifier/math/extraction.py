@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from vigor_verifier.math.vocabulary import UNITS
+
 LONGEST_ANSWER = 4_000
 
-_THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
+_THINK_TAG = re.compile(r"(?:<|\[(?=/?THINK))(/?)(?:think(?:ing)?>|THINK\])")
 _BOX = r"\\(?:boxed|fbox|framebox)"
 _BOX_START = re.compile(
     _BOX + r"(?:\s{0,8}\{| (-?\d{1,40}(?:\.\d{1,40})?)(?=[\s.]?(?:\$|\\[\])])))"
@@ -15,20 +17,47 @@ _BOX_START = re.compile(
 _BRACE = re.compile(rf"({_BOX}\s{{0,8}}\{{)|\\.|[{{}}]", re.DOTALL)
 _ANSWER_TAG = re.compile(r"<(/?)answer>")
 _HASHES = re.compile(r"####(?<!#####)(?!#)")
-_HEADING = re.compile(r"[\s*]*(?:\d+[.):][\s*]+[A-Za-z]{2}|(?:A |\$[^$\d]*\$ )?[A-Za-z]{3})")
+_HEADING = re.compile(
+    r"[\s*\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]*+"  # Emoji.
+    r"(?:(?:\d+[.):]|\(?[a-z]\))[\s*]+(?:[^\W\d]{2}|\$[^$]*\$ [a-z]{2})|\d\.\d [A-Z][a-z]+ [a-z]"
+    r"|(?:[A-Z][a-z]? (?:[a-z] )?|\$[^$\d]*\$ )?[A-Za-z]{3}|[A-Z][a-z] [a-z$]|[\u4e00-\u9fff]{2})"
+)
 _ANSWER_LABEL = re.compile(r"(?:nswer|NSWER)[*_} \t]{0,4}[:：]")
 _BEFORE_LABEL = re.compile(r"(?:(?<![A-Za-z])A|(?:^|\n)[\s*#>-]*a|[.!?] a|(?i:final) a)\Z")
-_AFTER_LABEL = re.compile(r"(?:[*_]{1,3}| ?\})?\s*+(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
+# The title of a step, or a string in a program.
+_NOT_A_LABEL = re.compile(
+    r"(?i)(?:\b(?:check|verif|confirm|comput|calculat|determin|simplif)\w* (?:the |our |my )?"
+    r"|\(f?['\"])(?:final )?a\Z"
+)
+_OPENS_A_SOLUTION = re.compile(
+    r"(?:Let['’ ]|To [a-z]{3}|First,|Step 1|We (?:need|start|first|are given) )"
+)
+_BULLET = r"\n[ \t]*+[-*•>] +"
+_NEXT_VALUE = rf"{_BULLET}|\n(?=\$?[a-z](?:_\d)? ?= ?[^=\n]*+(?![^\n]))"
+_AFTER_LABEL = re.compile(
+    # A sentence that only leads to the next line, and the opening of a fence.
+    r"(?:[*_]{1,3}| ?\})?(?:\s*+[^\n\d]* (?:is|are):?[ *]*+(?=\n))?(?:\s*+```[a-z]*+(?=\n))?"
+    rf"(?:\s*(?P<list>(?:(?:{_NEXT_VALUE})[^\n]++)++)"
+    r"|\s*+(?P<one>\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*+(?:\nor [$\\(]*[-\dA-J][^\n]*+)?))",
+    re.DOTALL,
+)
 
 _MOST_JOINED = 256
 _LONGEST_JOINT = 80
-_JOINT_NOISE = re.compile(r"\\(?:text|q?quad)|\\[()\[\], ;]|[${}*]|[\w\\()]+\s*=")
+_JOINT_NOISE = re.compile(r"\\(?:text|q?quad)|\\[()\[\], ;]|[\w\\()][\w\\(){}]*\s*=|[${}*]")
 _LABEL = re.compile(r"(?<![A-Za-z\\_^])[A-Za-z] ?= ?\Z")
-_OR_A_NUMBER = re.compile(
-    r"[$\\), ]{0,6}or (?:maybe |perhaps )?[$\\(]{0,2}(-?\d{1,40})[$\\)]{0,2}(?:\.?$|\.\s)"
+_SHORT_VALUE = r"-?\d{1,40}(?:[./]\d{1,40})?|[A-J]"
+_OR_ANOTHER = re.compile(
+    rf"[$\\), ]{{0,6}}or (?:maybe |perhaps )?[$\\(]{{0,2}}({_SHORT_VALUE})"
+    r"[$\\)]{0,2}(?:\.?$|\.\s)"
 )
-_LIST_JOINT = re.compile(r"[ \t]*|\s*(?:[,;/]|[,;]?\s*and)\s*")
-_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might) also)\b")
+_LIST_JOINT = re.compile(
+    r"[ \t]*|[ ,]*\n\s*[-•]\s+"
+    rf"|\s*(?:[,;/&，、；和]|(?:(?:{'|'.join(UNITS)})s?)?[,;]?\s*and)[\s\\]*"
+)
+_OPERATOR_JOINT = re.compile(r"[ $]*(?:[-+:]|to|\\times|\\cdot)[ $]*")
+_ROUNDED_JOINT = re.compile(r"[\s,]*(?:or\s+)?(?:approximately|about|\\approx|≈)\s*")
+_HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might) also)\b|或")
 _NEW_THOUGHT = re.compile(
     r"(?i)[.!?]\s(?!\s*(?:or|it (?:could|might) also)\b)|\b(?:rather|wait|actually|no|but)\b"
 )
@@ -80,7 +109,9 @@ def _last_box(text: str) -> Stated | None:
     answer = _last_offered(text, _boxes(text))
     if answer is None:
         return _UNFINISHED if _BOX_START.search(text) else None
-    if answer.text.isdigit() and (other := _OR_A_NUMBER.match(text, answer.end)):
+    other = _OR_ANOTHER.match(text, answer.end)
+    # After a fraction or a root, a decimal is its rounding.
+    if other and re.fullmatch(r"-?[\d.]+|[A-J]", answer.text):
         return answer._replace(text=f"{answer.text} or {other[1]}")
     return answer
 
@@ -113,9 +144,12 @@ def _joint(text: str, start: int, end: int) -> str | None:
     if end - start > _LONGEST_JOINT:
         return None
     words = _JOINT_NOISE.sub("", text[start:end])
+    if _ROUNDED_JOINT.fullmatch(words):
+        return " ≈ "
     if _HEDGE.search(words) and not _NEW_THOUGHT.search(words):
         return r" \text{ or } "
-    return r" \text{ and } " if _LIST_JOINT.fullmatch(words) else None
+    is_list = _LIST_JOINT.fullmatch(words) or _OPERATOR_JOINT.fullmatch(text, start, end)
+    return r" \text{ and } " if is_list else None
 
 
 def _boxes(text: str) -> Iterator[Stated]:
@@ -156,14 +190,25 @@ def _last_hash(text: str) -> Stated | None:
 def _last_answer_line(text: str) -> Stated | None:
     """`Answer: x`. In the middle of a sentence, as in "check the answer: ...", it is no marker."""
     for label in reversed(list(_ANSWER_LABEL.finditer(text))):
-        if not _BEFORE_LABEL.search(text[max(0, label.start() - 16) : label.start()]):
+        before = text[max(0, label.start() - 32) : label.start()]
+        if not _BEFORE_LABEL.search(before) or _NOT_A_LABEL.search(before):
             continue
-        rest = _AFTER_LABEL.match(_clipped(text, label.end(), len(text), strip=False))
-        answer = rest[1].partition("</answer>")[0].strip() if rest else ""
+        rest = _clipped(text, label.end(), len(text), strip=False)
+        answer = _after_label(rest)
+        if _OPENS_A_SOLUTION.match(answer) and not rest.rstrip().endswith(answer):
+            continue
         is_cut_off = _BOX_START.search(answer) and answer.count("{") > answer.count("}")
         if answer and not is_cut_off:
             return Stated(label.start(), label.end(), answer)
     return None
+
+
+def _after_label(text: str) -> str:
+    """One line or one formula; but all the lines of a list, whose bullets are no minus signs."""
+    rest = _AFTER_LABEL.match(text.partition("</answer>")[0])
+    if rest and rest["list"]:
+        return ", ".join(item.strip(" \r.,") for item in re.split(_NEXT_VALUE, rest["list"])[1:])
+    return rest["one"].strip() if rest else ""
 
 
 def _last_answer_tag(text: str) -> Stated | None:

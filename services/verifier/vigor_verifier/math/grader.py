@@ -10,6 +10,7 @@ from vigor_verifier.math.extraction import LONGEST_ANSWER, stated_answer, withou
 from vigor_verifier.math.labels import split_label
 from vigor_verifier.math.last_number import last_number
 from vigor_verifier.math.matching import Matcher
+from vigor_verifier.math.prose import value_in_sentence, without_commentary, without_explanation
 from vigor_verifier.math.spelling import normalized, readings
 from vigor_verifier.math.tokens import Token, tokenize
 from vigor_verifier.math.tree import Node, symbols_in, walk
@@ -23,18 +24,10 @@ _MISSING_VALUES = ("nan", "NaN", "null", "NULL", "N/A", "NA", "<NA>")
 _NOT_A_NUMBER = ("list", "set", "tuple", "matrix", "chain", "words", "i", "plus_minus", "infinity")
 _SAYS_NOTHING = {*"{}()[].,;:?!-_^#\\'\"", r"\frac", r"\sqrt", r"\text", r"\end", r"\dots"}
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
-_PREAMBLE = re.compile(
-    r"(?i)^(\\text ?\{ ?)?(?:(?:so|thus|therefore),? )?"
-    r"(?:(?:the )?(?:final |correct )?answer|it) is:? "
+_ANSWER_IS = re.compile(
+    r"(?s).*(?:\b(?<![Ii]f the )[Aa]nswer is\b|\bFinal Answer(?=\**+\n)|答案[是为：])"
+    r"[*:：]*+\s*+([^\n]+)"
 )
-_EXPLANATION = re.compile(
-    r"(?<!\b[a-z]{2})\. (?=[A-Z][a-z ])|,? \(?(?=(?:because|since|which) )"
-    r"|(?<=\d) \((?=\d.* (?:of|the|is|are|for|with|each) .*\)$)"
-)
-_SECOND_THOUGHTS = re.compile(
-    r"(?i)\b(?:or|no|not|maybe|perhaps|possibly|could|might|may|also|wait|actually|wrong|but)\b"
-)
-_BRACKETED_ALTERNATIVE = re.compile(r" \((or .*)\)$")
 _RESTATED = re.compile(r"(.{1,80}) \((?:i\.e\.,? |= ?)?([^()]{1,80})\)\.?")
 _IN_FORMAT = {
     "stated": " is stated",
@@ -59,7 +52,9 @@ class Answer:
 
     @cached_property
     def readings(self) -> list[list[Token]]:
-        text = _without_commentary(self.text)
+        # The first sentence of a worked solution is not its answer.
+        is_worked = self._is_gold and len(self.text) > _LONGEST_BARE_ANSWER
+        text = normalized(self.text) if is_worked else without_commentary(self.text)
         return [tokenize(reading) for reading in readings(text, self._is_gold)]
 
     @cached_property
@@ -101,8 +96,15 @@ def grade(gold: Answer, completion: str, answer_format: str, tolerance: float) -
     if len(stated) > LONGEST_ANSWER:
         return False, f"the answer is over {LONGEST_ANSWER:,} characters long"
     quoted = stated[:_QUOTED_CHARACTERS].encode(errors="replace").decode()
-    is_right = _agree(gold, Answer(stated), tolerance) or _says_twice(gold, stated, tolerance)
+    is_right = _agree(gold, Answer(stated), tolerance)
+    if not is_right and not _PLAIN_NUMBER.fullmatch(stated):
+        is_right = _says_twice(gold, stated, tolerance) or _says_in_words(gold, stated, tolerance)
     return is_right, f"answer: {quoted}"
+
+
+def _says_in_words(gold: Answer, stated: str, tolerance: float) -> bool:
+    value = value_in_sentence(stated)
+    return value is not None and _agree(gold, Answer(value), tolerance)
 
 
 def _says_twice(gold: Answer, stated: str, tolerance: float) -> bool:
@@ -114,10 +116,15 @@ def _says_twice(gold: Answer, stated: str, tolerance: float) -> bool:
 
 
 def _unstated(gold: Answer, text: str) -> str | None:
-    """The last number; or, where the gold is no number, a completion that is only an answer."""
-    is_bare = len(text) <= _LONGEST_BARE_ANSWER and "\n" not in text
-    if is_bare and gold.number is None and not any(map(_is_number, gold.trees)):
-        return text
+    """The last number; or, where the gold is no number, a lone line or a closing "answer is x"."""
+    closing = _ANSWER_IS.fullmatch(text[-_LONGEST_BARE_ANSWER:])
+    if gold.number is None and not any(map(_is_number, gold.trees)):
+        if len(text) <= _LONGEST_BARE_ANSWER and "\n" not in text:
+            return text
+        if closing:
+            return closing[1]
+    elif closing and re.search(r"\d", said := without_explanation(closing[1])):
+        return last_number(text.removesuffix(closing[1]) + said)
     return last_number(text)
 
 
@@ -149,15 +156,3 @@ def _spelled(tokens: list[Token], as_prose: bool) -> str:
         elif kind != "word" or text.lower() not in ARTICLES or len(tokens) == 1:
             parts.append(text.casefold() if as_prose else text)
     return re.sub(r"\{( [\d.]+ |\w)\}", r"\1", "".join(parts))
-
-
-def _without_commentary(written: str) -> str:
-    """Drops "The answer is" and a closing explanation, unless that takes the answer back."""
-    text, has_preamble = _PREAMBLE.subn(r"\1", normalized(written))
-    # "5. Text" may be a heading, which ends in no stop, or a list, which starts at 1.
-    is_sentence = has_preamble or (written.endswith((".", "!")) and not text.startswith("1"))
-    is_marker = text[1:2] == "." and not (text[0].isdigit() and is_sentence)
-    explanation = _EXPLANATION.search(text, 2 if is_marker else 1)
-    if explanation and not _SECOND_THOUGHTS.search(text, explanation.end()):
-        text = text[: explanation.start()]
-    return _BRACKETED_ALTERNATIVE.sub(r" \1", text)

@@ -25,7 +25,11 @@ def split_label(tree: Node) -> tuple[Node | None, Node]:
     steps = zip(relations, sides, sides[1:], strict=False)
     if not all(_follows(*step) for step in steps):
         return None, tree
-    return label, node("either_form", *sides) if "≈" in relations else sides[-1]
+    if "≈" not in relations:
+        return label, sides[-1]
+    # `100 ≈ 101` would be two guesses, so only the last whole number counts.
+    exact = [side for side in sides[:-1] if not split_unit(side)[0].text.isdigit()]
+    return label, node("either_form", *exact, sides[-1])
 
 
 def labels_agree(one: Node | None, other: Node | None) -> bool:

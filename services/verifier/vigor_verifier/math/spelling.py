@@ -30,6 +30,12 @@ def _base(match: re.Match[str]) -> str:
     return f"_{{{NUMBER_WORDS.get(match[1], match[1])}}}"
 
 
+def _lines_as_list(match: re.Match[str]) -> str:
+    """A line that starts with `=` goes on from the one before."""
+    lines = re.sub(r"\\\\(?=\s*(?:=|$))", "", match[2].replace("&", ""))
+    return match[0] if r"\begin" in lines else re.sub(r"[,;]?\s?\\\\", ",", lines)
+
+
 def _rewrites(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[_Rewrite]:
     return [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
@@ -41,6 +47,8 @@ _UNICODE = _rewrites(
     (r"[¼-¾⅐-⅞]", lambda m: r"\frac{" + _plain(m).replace("⁄", "}{") + "}"),
     (r"[①-⑳]+", lambda m: ", ".join(unicodedata.normalize("NFKC", digit) for digit in m[0])),
     (r"[Α-Ωα-ορ-ω]", _greek),
+    # A scale is a word of its own, as in `5万元`.
+    (r"[万亿](?=[元人吨个])", r"\g<0> "),
 )
 _LATEX = _rewrites(
     # JSON with too few backslashes makes a form feed of `\f`, and with too many, `\\frac`.
@@ -49,6 +57,7 @@ _LATEX = _rewrites(
     (r"<su([pb])>([^<]*)</su\1>", lambda m: ("^" if m[1] == "p" else "_") + f"{{{m[2]}}}"),
     # Layout, which says nothing.
     (r"\\(?:left|right)\.|\\(?:hspace|phantom|color|textcolor)\{[^{}]*\}", ""),
+    (r"(?s)\\begin\{(aligned|align\*?|gathered)\}(.*?)\\end\{\1\}", _lines_as_list),
     (r"\\math(?:bf|it|sf) ?\{(\([A-Z]\) ?|[A-Za-z]{3,})\}", r" \1"),
     (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]", ""),
     (r"\\\\|\\([A-Za-z]+)", lambda m: COMMANDS.get(m[1], m[0])),
@@ -60,6 +69,7 @@ _LATEX = _rewrites(
     (r"\s+", " "),
     # Markdown's emphasis, as opposed to `2**3`.
     (r"(?<![\w)}])\*\*([^*]+)\*\*", r"\1"),
+    (r"(?<!\S)__(.+?)__", r"\1"),
     (r"(?<![\w)}])\*\*|\*\*(?! ?[-\w({\\])|^ ?\*(?=.*\*\.? ?$)|\*(?=\.? ?$)", ""),
 )
 _AMOUNT = r"-?(?:\d(?:[\d.]|,(?=\d))*|\.\d+|\\frac ?\{\d+\}\{\d+\})"
@@ -72,9 +82,14 @@ _UNITS = _rewrites(
     (r"°F|degrees? (?i:f|fahrenheit)\b", "fahrenheit"),
     (r"\\?%|per cent\b", r"\\text{ percent}"),
     # A currency moves behind its amount, like any other unit.
+    (rf"{_TEXT}(?:Rs\.?|INR) ?\}}|\b(?:Rs\.?|INR)(?= ?\d)", "₹"),
+    (rf"{_TEXT}USD ?\}}(?= ?\d)|\bUS(?:D| ?\\\$)?(?= ?\d)", r"\\$"),
     (rf"{_TEXT}(\\\$|[€£¥₹]) ?\}}", r"\1"),
+    (rf"(\\\$|[€£¥₹]) ?(?:{_TEXT}|\{{)({_AMOUNT})\}}", r"\1\2"),
     (rf"(\\\$|[€£¥₹]) ?({_AMOUNT})?", lambda m: (m[2] or "") + rf"\text{{ {CURRENCIES[m[1]]}}}"),
     (r"(?<=[\d {])(?i:([ap])\.m\b\.?)", r" \1m"),
+    (r"(?<=[\d}]) an? (?=(?:hour|day|week|month|year)\b)", " per "),
+    (rf"(?<=\d) ?\\mu ?{_TEXT}(?=[A-Za-z]+\}})", r"\\text{ micro"),
     (rf"\\frac ?\{{({_UNIT})\}}\{{({_UNIT})\}}", r"\1/\2"),
 )
 _ORDINAL = "(?:st|nd|rd|th)"
@@ -129,7 +144,9 @@ _BARE_LOG = re.compile(r"(?<![a-z])log(?![a-z]| ?_)")
 # `2e-1` is 0.2, or twice e less one.
 _TIMES_E = re.compile(r"(?<![\d.])([2-9]e)(?=[-+][1-9](?![\d.]))")
 # `12 m` is twelve metres, or twelve times m.
-_UNIT_LETTER = re.compile(r"(?:\w ?= ?)?-?([\d.,]+) ([mgshLNJWVK](?:/[sh])?)(?:\^\{?[23]\}?)?")
+_UNIT_LETTER = re.compile(
+    r"(?:\w ?= ?)?-?([\d.,]+) ([mgshLNJWVK](?:/[sh])?|\\Omega)(?:\^\{?[23]\}?)?"
+)
 
 
 def readings(text: str, is_gold: bool) -> list[str]:
@@ -140,9 +157,10 @@ def readings(text: str, is_gold: bool) -> list[str]:
         found.append(text)
     measured = _UNIT_LETTER.fullmatch(ungrouped)
     # A gold such as `2 m` is as likely algebra, and then a bare 2 would be wrong.
-    if measured and not (is_gold and len(measured[1] + measured[2]) == 2):
+    if measured and not (is_gold and len(measured[1]) == 1 and "/" not in measured[2]):
         start, end = measured.span(2)
-        found.append(rf"{ungrouped[:start]}\text{{{measured[2]}}}{ungrouped[end:]}")
+        unit = measured[2].replace(r"\Omega", "ohm")
+        found.append(rf"{ungrouped[:start]}\text{{{unit}}}{ungrouped[end:]}")
     return list(dict.fromkeys(found))
 
 

@@ -72,5 +72,6 @@ QUALIFIERS = frozenset(NUMBER_WORDS) - {"one"} | _words("""
     else but maybe perhaps than least most up plus minus exceeds divides divided divisible multiple
     multiples mod modulo twice double triple half halves third thirds fourths fifths tenths
     hundredths thousandths squared cubed root power powers factorial reciprocal negative opposite
-    tens print return lambda import
+    sixths sevenths eighths ninths millionths tens besides excluding unlikely could might
+    print return lambda import 以上 以下
 """)
