@@ -31,6 +31,25 @@ DOCSTRING = 'def f():\n    """\n    ```python\n    f()\n    ```\n    """\n'
         ("<think>```python\ndraft\n</think>```python\na\n```", "a\n"),
         ("Use ```python``` fences.\n```\na\n```", "a\n"),
         ("```python\na\n```\n```python\n```", ""),
+        ("- ```pypy3\n  a\n  ```", "a\n"),
+        ("a = 1<|im_end|>", "a = 1"),
+        ("<answer>\na\n</answer>", "\na\n"),
+        # Reasoning holds drafts, and no program.
+        ("<think>\n```python\ndraft\n```\nBut", ""),
+        ("```python\ndraft\n```\n</think>a", "a"),
+        ("<think>\n```python\ndraft\n```\n</think>\n```\na\n```", "a\n"),
+        ("<think>\n```python\ndraft\n```\n</think>\n```python\ncut of", "cut of\n"),
+        ("```python\ns.split('</think>')\n```", "s.split('</think>')\n"),
+        # The prompt opened the fence.
+        ("import os\n```\nThat is all.", "import os\n"),
+        ("n = 5, so:\n```\na\n```", "a\n"),
+        # An example of use is not the program, but what can run alone is.
+        ("```python\ndef f(): 1\n```\n```python\n# Use f\nprint(f())\n```", "def f(): 1\n"),
+        ("```python\na\n```\n```python\n>>> a\n```", "a\n"),
+        ("```python\ndef f(): 1\n```\n```python\ndef f(): f()\n```", "def f(): f()\n"),
+        ("```python\ndef f(): 1\n```\n```python\nf = int\nf()\n```", "f = int\nf()\n"),
+        ("```python\ndef f(): 1\n```\n```python\n    return f()\n```", "    return f()\n"),
+        ("```python\ndef input(): 1\n```\n```python\ninput()\n```", "input()\n"),
     ],
 )
 def test_finds_the_program(completion, program):

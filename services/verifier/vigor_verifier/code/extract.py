@@ -1,13 +1,24 @@
 """Finds the program in a completion, in one pass over its lines."""
 
+import builtins
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_PYTHON_TAGS = frozenset({"python", "python3", "py", "py3"})
+from vigor_verifier.special_tokens import without_final_tokens
+
+_PYTHON_TAGS = frozenset({"python", "python3", "py", "py3", "pypy", "pypy3"})
 # Models also open a fence at the end of a sentence, and write on after they close one.
 _OPENING = re.compile(r"(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)([^`]*+)")
 _CLOSING = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)(?![\w'\"])")
+_MARGIN = re.compile(r"\s*+(?:(?:[-*]|\d++[.)]) ++(?=```))?")
+# Beside a quote, the tag is in a program's string.
+_UP_TO_END_OF_REASONING = re.compile(r"(?s).*</think>(?<!['\"]</think>)(?!['\"])")
+_STARTS_AS_CODE = re.compile(r"\n*+(?:import |from \S+ import |def |class |    |[\w, ]++= )")
+_DEFINED = re.compile(r"^(?:def|class) (\w++)", re.MULTILINE)
+_CALLED = re.compile(r"(?<![\w.])(\w++)\(")
+_NOT_CALLED = re.compile(r"\b(\w++)(?!\()")
+_NO_EXAMPLE = re.compile(r"\A\n*+[ \t]|\b(?:def|class) \w++ ?[(:]|import \*")
 _FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+\n", re.MULTILINE)
 
 
@@ -20,17 +31,50 @@ class _Fence(NamedTuple):
 
 def extract_program(completion: str, prefix: str = "") -> str:
     """The last `python` fence, else the last untagged one, else the whole text."""
-    text = completion.removeprefix("\ufeff").replace("\r\n", "\n")
-    best, code = 0, text
-    for fence, is_closed in _fences(text):
+    text = _after_reasoning(completion.removeprefix("\ufeff").replace("\r\n", "\n"))
+    best, code = 0, _untagged(text)
+    defined: set[str] = set()
+    for fence, is_closed in _fences(_reopened(text)):
         kind = 2 if fence.tag in _PYTHON_TAGS else 0 if fence.tag else 1
         # A fence that was cut off counts only if no whole one of its kind exists.
         if kind and (rank := 2 * kind + is_closed) >= best:
-            best, code = rank, _dedented(fence)
+            candidate = _dedented(fence)
+            if not (best and _is_example(candidate, defined)):
+                best, code = rank, candidate
+                defined = set(_DEFINED.findall(code)) - vars(builtins).keys()
     if not prefix or not code.strip():
         return code
     # Python accepts these imports only at the very top.
     return "".join(_FUTURE_IMPORT.findall(code)) + _joined(prefix, _FUTURE_IMPORT.sub("", code))
+
+
+def _after_reasoning(text: str) -> str:
+    text = without_final_tokens(text)
+    if reasoning := _UP_TO_END_OF_REASONING.match(text):
+        return text[reasoning.end() :]
+    return "" if text.lstrip().startswith("<think>") else text
+
+
+def _untagged(text: str) -> str:
+    inner = text.strip()
+    is_tagged = inner.startswith("<answer>") and inner.endswith("</answer>")
+    return inner.removeprefix("<answer>").removesuffix("</answer>") if is_tagged else text
+
+
+def _reopened(text: str) -> str:
+    """Where the prompt opened the fence, the completion only closes it."""
+    first = text.find("```")
+    closes = first > 0 and text[first - 1 : first + 4].rstrip() == "\n```" and text.count("```") % 2
+    return f"```python\n{text}" if closes and _STARTS_AS_CODE.match(text) else text
+
+
+def _is_example(code: str, defined: set[str]) -> bool:
+    """A fence that only shows the program before it in use, and could not run alone."""
+    if code.lstrip().startswith(">>>"):
+        return True
+    statements = re.sub(r"#.*", "", code).lstrip("\n")
+    borrowed = defined & set(_CALLED.findall(statements)) - set(_NOT_CALLED.findall(statements))
+    return bool(borrowed) and not _NO_EXAMPLE.search(statements)
 
 
 def _joined(prefix: str, code: str) -> str:
@@ -56,7 +100,7 @@ def _fences(text: str) -> Iterator[tuple[_Fence, bool]]:
 
 
 def _opened_by(line: str) -> _Fence | None:
-    indent = len(line) - len(line.lstrip())
+    indent = margin.end() if (margin := _MARGIN.match(line)) else 0
     if match := _OPENING.fullmatch(line, indent):
         return _Fence(match[1], match[2].lower(), indent, [])
     match = _OPENING.fullmatch(line, max(0, line.find("```")))
