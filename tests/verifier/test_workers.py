@@ -20,8 +20,8 @@ def strict():
 
 
 def endless(n):
-    """Small enough at each step, and seconds of work in all."""
-    terms = "+".join(f"\\arctan(\\ln({k + n}+x))" for k in range(150))
+    """Small enough at each step, and several times the limit in all."""
+    terms = "+".join(f"\\tan({k + n}+xi)^i" for k in range(2, 232))
     return boxed(f"x + 10^{{-1200}}({terms})\\sin(0)")
 
 
