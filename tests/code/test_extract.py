@@ -43,13 +43,7 @@ DOCSTRING = 'def f():\n    """\n    ```python\n    f()\n    ```\n    """\n'
         # The prompt opened the fence.
         ("import os\n```\nThat is all.", "import os\n"),
         ("n = 5, so:\n```\na\n```", "a\n"),
-        # An example of use is not the program, but what can run alone is.
-        ("```python\ndef f(): 1\n```\n```python\n# Use f\nprint(f())\n```", "def f(): 1\n"),
-        ("```python\na\n```\n```python\n>>> a\n```", "a\n"),
-        ("```python\ndef f(): 1\n```\n```python\ndef f(): f()\n```", "def f(): f()\n"),
-        ("```python\ndef f(): 1\n```\n```python\nf = int\nf()\n```", "f = int\nf()\n"),
-        ("```python\ndef f(): 1\n```\n```python\n    return f()\n```", "    return f()\n"),
-        ("```python\ndef input(): 1\n```\n```python\ninput()\n```", "input()\n"),
+        ("```python\ndef f(): 1\n```\n```python\nprint(f())\n```", "print(f())\n"),
     ],
 )
 def test_finds_the_program(completion, program):

@@ -1,6 +1,5 @@
 """Finds the program in a completion, in one pass over its lines."""
 
-import builtins
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,10 +14,6 @@ _MARGIN = re.compile(r"\s*+(?:(?:[-*]|\d++[.)]) ++(?=```))?")
 # Beside a quote, the tag is in a program's string.
 _UP_TO_END_OF_REASONING = re.compile(r"(?s).*</think>(?<!['\"]</think>)(?!['\"])")
 _STARTS_AS_CODE = re.compile(r"\n*+(?:import |from \S+ import |def |class |    |[\w, ]++= )")
-_DEFINED = re.compile(r"^(?:def|class) (\w++)", re.MULTILINE)
-_CALLED = re.compile(r"(?<![\w.])(\w++)\(")
-_NOT_CALLED = re.compile(r"\b(\w++)(?!\()")
-_NO_EXAMPLE = re.compile(r"\A\n*+[ \t]|\b(?:def|class) \w++ ?[(:]|import \*")
 _FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+\n", re.MULTILINE)
 
 
@@ -33,15 +28,11 @@ def extract_program(completion: str, prefix: str = "") -> str:
     """The last `python` fence, else the last untagged one, else the whole text."""
     text = _after_reasoning(completion.removeprefix("\ufeff").replace("\r\n", "\n"))
     best, code = 0, _untagged(text)
-    defined: set[str] = set()
     for fence, is_closed in _fences(_reopened(text)):
         kind = 2 if fence.tag in _PYTHON_TAGS else 0 if fence.tag else 1
         # A fence that was cut off counts only if no whole one of its kind exists.
         if kind and (rank := 2 * kind + is_closed) >= best:
-            candidate = _dedented(fence)
-            if not (best and _is_example(candidate, defined)):
-                best, code = rank, candidate
-                defined = set(_DEFINED.findall(code)) - vars(builtins).keys()
+            best, code = rank, _dedented(fence)
     if not prefix or not code.strip():
         return code
     # Python accepts these imports only at the very top.
@@ -66,15 +57,6 @@ def _reopened(text: str) -> str:
     first = text.find("```")
     closes = first > 0 and text[first - 1 : first + 4].rstrip() == "\n```" and text.count("```") % 2
     return f"```python\n{text}" if closes and _STARTS_AS_CODE.match(text) else text
-
-
-def _is_example(code: str, defined: set[str]) -> bool:
-    """A fence that only shows the program before it in use, and could not run alone."""
-    if code.lstrip().startswith(">>>"):
-        return True
-    statements = re.sub(r"#.*", "", code).lstrip("\n")
-    borrowed = defined & set(_CALLED.findall(statements)) - set(_NOT_CALLED.findall(statements))
-    return bool(borrowed) and not _NO_EXAMPLE.search(statements)
 
 
 def _joined(prefix: str, code: str) -> str:
