@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from tests.support.pools import eventually
-from vigor_allocator.pool.reconcile import discovery
+from vigor_allocator.pool.reconcile import discovery, health
 from vigor_allocator.pool.types import PoolError
 
 
@@ -96,6 +96,20 @@ async def test_an_engine_that_keeps_failing_to_load_is_tried_less_and_less(engin
         times.append(loop.time())
     assert times[-1] - times[0] > 1
     assert "broken route" in allocator.pool.why_unready()
+
+
+async def test_an_engine_that_a_put_brought_back_is_not_held_to_its_old_failures(
+    engine, replica, monkeypatch
+):
+    monkeypatch.setattr(health, "backoff_s", lambda failures, _: 3600 * (failures > 1))
+    sim = await engine()
+    allocator = await replica(sim)
+    await allocator.put(1)
+    sim.relaunch()
+    await eventually(lambda: "next PUT" in (allocator.member(sim).reason or ""))
+    await allocator.put(2, "/w/2")
+    sim.relaunch()
+    assert (await allocator.generate())[0].policy_version == 2
 
 
 async def test_vllm_without_its_control_routes_serves_only_launch_weights(engine, replica):

@@ -81,6 +81,9 @@ class Health:
 
     async def run(self) -> None:
         view = self._lead.view
+        # An operation has just passed these, so their earlier failures say nothing any more.
+        for id in view.state.in_state("ready"):
+            self._failures.pop(id, None)
         tending: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             await view.until(lambda: view.state.members)
