@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.support import simulated_engine
 from tests.support.pools import canary_for, eventually, prompt, stays_pending
 from tests.support.simulated_engine import LAUNCH_WEIGHTS, VOCAB_SIZE
 from vigor_allocator.pool.types import PoolError
@@ -140,7 +141,14 @@ async def test_a_restart_between_health_checks_gets_no_request(engine, replica, 
     assert served_by(sim) == {"/w/3"}
 
 
-async def test_a_reply_from_a_restarted_engine_never_counts(engine, replica, dialect):
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "sglang whose replies name no version"])
+async def test_a_reply_from_a_restarted_engine_never_counts(engine, replica, kind, monkeypatch):
+    dialect, _, is_terse = kind.partition(" ")
+    if is_terse:
+        write = simulated_engine._sglang_reply
+        monkeypatch.setattr(
+            simulated_engine, "_sglang_reply", lambda *x: write(*x).replace("weight_version", "_")
+        )
     sim = await engine(dialect)
     allocator = await replica(sim)
     await allocator.put(3, "/w/3")

@@ -100,7 +100,9 @@ class Sglang(Adapter):
         labels = {span.version for span in meta.weight_versions or ()}
         if meta.weight_version is not None:
             labels.add(meta.weight_version)
-        if labels != {label}:
+        if not labels:
+            self.replies_name_label = False
+        elif labels != {label}:
             raise EngineFault("stale", f"it used weights {sorted(labels)}, not {label!r}")
         logprobs = [token.logprob for token in meta.output_token_logprobs]
         return checked_sample(
