@@ -74,6 +74,20 @@ async def test_a_refused_task_costs_only_its_prompt(api, verifier):
     assert [len(group["rollouts"]) for group in found.values()] == [2] * 5
 
 
+async def test_one_verifiers_refusal_is_not_blamed_on_the_prompt(start, verifier):
+    async with FakeVerifier() as outdated:
+        outdated.refuses = lambda _: True
+        api = await start(verifier=[outdated.url, verifier.url])
+        groups, _ = await api.run(batch_of(16, strategy=uniform(2)))
+    assert outdated.calls and {group["outcome"] for group in groups} == {"kept"}
+
+
+async def test_an_invalid_task_without_a_detail_still_reads_well(api, verifier):
+    verifier.judge = lambda *_: {"status": "invalid_task"}
+    (group,), _ = await api.run(batch_of(1))
+    assert group["error"] == "invalid task: the verifier gave no reason"
+
+
 async def test_math_completions_share_calls(start, verifier, engine):
     api = await start(verifier_concurrency=1)
     verifier.gate.clear()

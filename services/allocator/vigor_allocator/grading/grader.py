@@ -27,6 +27,7 @@ class _Work:
     texts: dict[int, str] = field(default_factory=dict)
     tries: int = 0
     last_verifier: str | None = None
+    was_refused_alone: bool = False
 
     def item(self) -> Item:
         prompt = self.task.source if self.task.type == "custom" else b"null"
@@ -129,7 +130,7 @@ class Grader:
             items = [work.item() for work in works]
             url, results = await self._verifiers.verify(items, avoid=works[0].last_verifier)
         except Refused as error:
-            self._find_refused(works, str(error))
+            self._find_refused(works, error)
         except VerifierFailed as error:
             self._retry(works, str(error))
         else:
@@ -144,7 +145,8 @@ class Grader:
         self._failures.pop(work.prompt, None)
         for index, verdict in zip(list(work.texts), verdicts, strict=True):
             if verdict.status == "invalid_task":
-                self._report(Fault(work.prompt, index, f"invalid task: {verdict.detail}"))
+                reason = verdict.detail or "the verifier gave no reason"
+                self._report(Fault(work.prompt, index, f"invalid task: {reason}"))
             elif verdict.status == "ok" and verdict.reward is not None:
                 counts = verdict.passed, verdict.total
                 self._report(Score(work.prompt, index, verdict.reward, *counts))
@@ -168,7 +170,7 @@ class Grader:
         async with self._verifiers.places:
             await self._try(works)
 
-    def _find_refused(self, works: list[_Work], cause: str) -> None:
+    def _find_refused(self, works: list[_Work], refusal: Refused) -> None:
         """Halves a refused call until the slot at fault stands alone."""
         slots = [
             _Work(work.prompt, work.task, {index: text})
@@ -178,5 +180,9 @@ class Grader:
         if len(slots) > 1:
             for half in (slots[: len(slots) // 2], slots[len(slots) // 2 :]):
                 self._spawn(self._try_later(half), half)
+        elif not works[0].was_refused_alone:
+            # That verifier may be the odd one out, with another version or a lower limit.
+            works[0].was_refused_alone, works[0].last_verifier = True, refusal.url
+            self._spawn(self._try_later(works), works)
         else:
-            self._report(Fault(works[0].prompt, next(iter(works[0].texts)), cause))
+            self._report(Fault(works[0].prompt, next(iter(works[0].texts)), str(refusal)))

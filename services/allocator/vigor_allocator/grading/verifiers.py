@@ -60,7 +60,9 @@ class _ShutOut(VerifierFailed):
 
 
 class Refused(Exception):
-    """No verifier would take this request. A part of it may be at fault."""
+    """A verifier would not take this request. A part of it may be at fault."""
+
+    url: str | None = None
 
 
 @dataclass(eq=False)
@@ -110,6 +112,9 @@ class Verifiers:
         endpoint = await self._choose(avoid)
         try:
             results = await self._judge(endpoint, items)
+        except Refused as refusal:
+            refusal.url = endpoint.url
+            raise
         except (VerifierFailed, JournalUnavailable) as error:
             self._rest(endpoint, str(error))
             endpoint.shuts_out = isinstance(error, _ShutOut)
