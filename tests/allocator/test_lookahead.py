@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scripted_batch import ScriptedPool, numbered_batch, run_scripted
+from vigor_allocator.settings import Settings
 from vigor_core.lookahead import hedged_sizes
 
 STRATEGIES = [
@@ -115,3 +116,13 @@ def test_a_pruned_group_leaves_before_the_batch_ends():
     groups = run_scripted(numbered_batch(16), seeded_engine(REWARDS["binary"], 0)).groups
     sizes = [len(group["rollouts"]) for group in groups.values()]
     assert sizes == [2] * 8 + [6] * 4 + [14] * 2 + [30] * 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "is_on"),
+    [("NO_LOOKAHEAD", "1", False), ("NO_LOOKAHEAD", "false", True), ("LOOKAHEAD", "0", False)],
+)
+def test_both_spellings_of_the_flag_have_a_variable(monkeypatch, variable, value, is_on):
+    monkeypatch.setenv(f"VIGOR_{variable}", value)
+    assert Settings().lookahead is is_on
+    assert Settings(lookahead=True).lookahead

@@ -1,11 +1,18 @@
 """The allocator's flags."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, HttpUrl, SecretStr, field_validator
+from pydantic import Field, HttpUrl, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings
 
 from vigor_allocator.pool.settings import PoolSettings
 from vigor_service.settings import Repeated
+
+
+class _Negations(BaseSettings):
+    model_config = PoolSettings.model_config
+
+    no_lookahead: bool = False
 
 
 class Settings(PoolSettings):
@@ -33,6 +40,12 @@ class Settings(PoolSettings):
     """The most that the namespace's batches and test sets may hold."""
     max_streams: int = Field(1024, ge=1)
     """The most group streams that this replica serves at once."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_negations(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """`--no-lookahead` has a variable too, though it is no field."""
+        return {"lookahead": False} | given if _Negations().no_lookahead else given
 
     @field_validator("verifier")
     @classmethod
