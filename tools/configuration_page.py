@@ -95,7 +95,7 @@ def _as_flags(fields: Mapping[str, FieldInfo]) -> dict[str, FieldInfo]:
 def _table(heading: str, fields: Mapping[str, FieldInfo]) -> str:
     rows = [
         f"| `{name}` | {_default(field)} | {_allowed(field)} | {_one_line(field.description)} |\n"
-        for name, field in fields.items()
+        for name, field in sorted(fields.items(), key=lambda item: not item[1].is_required())
     ]
     head = f"| {heading} | default | allowed | meaning |\n|---|---|---|---|\n"
     return head + "".join(rows) if rows else ""

@@ -38,8 +38,9 @@ def check_references(config: Config) -> str:
 
 def _check_samples(config: Config) -> str:
     findings, is_misread = [], False
-    for name in dict.fromkeys([*config.data.train_sources, *config.data.eval_sets.values()]):
-        if not (sample := _sample(name, config.data)):
+    sources = [*config.data.train_sources, *config.data.eval_sets.values()]
+    for name, settings in {source.path: source.config for source in sources}.items():
+        if not (sample := _sample(name, settings)):
             continue
         results = _verify(config, list(sample.values()))
         if errors := [v.detail for verdicts in results for v in verdicts if v.status == "error"]:

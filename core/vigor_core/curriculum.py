@@ -1,10 +1,12 @@
 """The caller's side: everything that is remembered of prompts from one step to the next."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from vigor_core.keys import tie_key
+from vigor_core.mix import WeightedSource, fewest_prompts, shares_of, sources_by_place
 from vigor_core.priors import Priors
 from vigor_core.recipe import Recipe
 from vigor_core.selectors.selector import SelectorState
@@ -39,10 +41,20 @@ class Visit(NamedTuple):
 
 
 class Curriculum:
-    """Chooses each step's prompts from `ids`. `select` may run steps ahead of `observe`."""
+    """Chooses each step's prompts from `ids`. `select` may run steps ahead of `observe`.
+
+    A `mix` divides `ids` among sources. Each then has a stream of its own, from which the selector
+    fills that source's share of a batch.
+    """
 
     def __init__(
-        self, recipe: Recipe, ids: Sequence[str], *, seed: int = 0, priors: Priors | None = None
+        self,
+        recipe: Recipe,
+        ids: Sequence[str],
+        *,
+        seed: int = 0,
+        priors: Priors | None = None,
+        mix: Sequence[WeightedSource] = (),
     ) -> None:
         require_distinct(ids)
         if len(ids) < recipe.groups:
@@ -51,7 +63,12 @@ class Curriculum:
                 "lower batch.prompts or add data"
             )
         self._recipe, self._seed = recipe, seed
-        self._stream = PromptStream(ids, seed)
+        sources = mix or [WeightedSource("", ids, 1)]
+        self._names = [source.name for source in mix]
+        self._shares, self._fewest = shares_of(sources), fewest_prompts(sources, recipe.groups)
+        self._streams = [PromptStream(each.ids, seed + n) for n, each in enumerate(sources)]
+        self._source_of = {key: n for n, each in enumerate(sources) if n for key in each.ids}
+        """The first source's prompts are left out, so that a single source costs no memory."""
         self._priors = priors or recipe.rules.strategy.priors()
         self._owner = {
             "prompts": len(ids),
@@ -64,10 +81,16 @@ class Curriculum:
 
     def select(self, step: int) -> list[Choice]:
         """The prompts of a step, in the order in which to send them."""
-        count = min(self._recipe.prompts, len(self._stream))
+        sizes = list(map(len, self._streams))
+        places = sources_by_place(self._shares, sizes, min(self._recipe.prompts, sum(sizes)), step)
+        select = self._recipe.selector.select
+        chosen = {
+            source: iter(select(self._selector_state(step, self._streams[source]), count))
+            for source, count in Counter(places).items()
+        }
         return [
             Choice(prompt_id, self._priors.prior(prompt_id), self._temperature(prompt_id))
-            for prompt_id in self._recipe.selector.select(self._selector_state(step), count)
+            for prompt_id in (next(chosen[source]) for source in places)
         ]
 
     def observe(self, step: int, visits: Iterable[Visit]) -> None:
@@ -76,11 +99,15 @@ class Curriculum:
         ordered = sorted(visits, key=lambda visit: tie_key(self._seed, step, visit.id))
         correct = {v.id: [bool(r >= threshold) for r in v.rewards] for v in ordered if v.rewards}
         if correct:
-            self._recipe.selector.observe(self._selector_state(step), correct)
+            # A selector asks the stream whether prompts have begun to repeat.
+            furthest = max(self._streams, key=lambda stream: stream.epoch)
+            self._recipe.selector.observe(self._selector_state(step, furthest), correct)
             self._priors.observe(correct)
         for visit in ordered:
             self._remember_successes(visit, [float(r) for r in visit.rewards if r >= threshold])
-        self._stream.put_back([v.id for v in ordered if self._returns(v, correct.get(v.id, []))])
+        returning = [v.id for v in ordered if self._returns(v, correct.get(v.id, []))]
+        for source, stream in enumerate(self._streams):
+            stream.put_back([key for key in returning if self._source_of.get(key, 0) == source])
 
     def finish(self, step: int, visit: Visit) -> tuple[list[float], list[bool]] | None:
         """New advantages and `train` flags, if response reuse changes this group.
@@ -110,7 +137,7 @@ class Curriculum:
             {
                 "format": _FORMAT,
                 "owner": self._owner,
-                "stream": self._stream.state(),
+                **self._stream_states(),
                 "priors": self._priors.records,
                 "memory": self._memory,
             }
@@ -126,12 +153,22 @@ class Curriculum:
                 f"the selector's state is for {state['owner']}, but this run has {self._owner}"
             )
         state = _copied(state)
-        self._stream.load_state(state["stream"])
+        # Where weights were added or removed since, the streams start again.
+        stored = state.get("streams") or {"": state["stream"]}
+        for name, stream in zip(self._names or [""], self._streams, strict=True):
+            if name in stored:
+                stream.load_state(stored[name])
         self._priors.records, self._memory = state["priors"], state["memory"]
 
-    def _selector_state(self, step: int) -> SelectorState:
+    def _stream_states(self) -> dict[str, Any]:
+        states = [stream.state() for stream in self._streams]
+        if not self._names:
+            return {"stream": states[0]}
+        return {"streams": dict(zip(self._names, states, strict=True))}
+
+    def _selector_state(self, step: int, stream: PromptStream) -> SelectorState:
         return SelectorState(
-            self._stream, self._memory["records"], self._memory["shared"], self._seed, step
+            stream, self._memory["records"], self._memory["shared"], self._seed, step
         )
 
     def _temperature(self, prompt_id: str) -> float | None:
@@ -155,8 +192,9 @@ class Curriculum:
         if visit.outcome != "dropped":
             return visit.outcome == "skipped"
         fate = self._recipe.rules.strategy.after_drop(correct)
-        if fate == "never" and len(self._stream) > self._recipe.groups:
-            self._stream.retire(visit.id)
+        source = self._source_of.get(visit.id, 0)
+        if fate == "never" and len(self._streams[source]) > self._fewest[source]:
+            self._streams[source].retire(visit.id)
         return fate == "at_once"
 
 

@@ -30,7 +30,7 @@ class PromptReplay(Selector):
             if self.min_pass_rate <= p <= self.max_pass_rate
             and state.step - last_step >= self.cooldown
             and replays < self.max_replays
-            and not state.stream.is_retired(key)
+            and key in state.stream
         )
         replayed = [entry[-1] for entry in eligible[: int(round(self.share * count, 6))]]
         for prompt_id in replayed:

@@ -1,6 +1,7 @@
 """The endless shuffled stream from which every selector draws its candidates."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -20,6 +21,13 @@ class PromptStream:
 
     def __len__(self) -> int:
         return len(self._ids) - len(self._retired)
+
+    def __contains__(self, prompt_id: str) -> bool:
+        return prompt_id in self._members and prompt_id not in self._retired
+
+    @cached_property
+    def _members(self) -> frozenset[str]:
+        return frozenset(self._ids)
 
     def walk(self, without: Collection[str] = ()) -> Iterator[str]:
         """Distinct prompts, at most the whole pool. A repeat is kept for the next call."""
@@ -50,9 +58,6 @@ class PromptStream:
     def retire(self, prompt_id: str) -> None:
         self._retired.add(prompt_id)
         self._waiting.pop(prompt_id, None)
-
-    def is_retired(self, prompt_id: str) -> bool:
-        return prompt_id in self._retired
 
     def state(self) -> dict[str, Any]:
         return {

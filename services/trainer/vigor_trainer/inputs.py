@@ -11,7 +11,7 @@ from vigor_proto import VigorError
 from vigor_proto.errors import first_line
 from vigor_trainer.config import Config
 from vigor_trainer.data import Dataset, load_dataset
-from vigor_trainer.data.config import HUB_PREFIX
+from vigor_trainer.data.config import HUB_PREFIX, DataConfig, SourceConfig, is_a_path
 from vigor_trainer.data.loading import ProgressCallback
 from vigor_trainer.data.migration import may_read_differently
 from vigor_trainer.data.reading import SourceReader
@@ -32,10 +32,10 @@ def check_inputs(config: Config, read_data: bool = True) -> None:
 
 
 def check_files(config: Config, training: bool = True) -> None:
-    sources = [("data.train", path) for path in config.data.train_sources if training]
-    sources += [(f"data.eval ({name})", path) for name, path in config.data.eval_sets.items()]
+    sources = [("data.train", source.path) for source in config.data.train_sources if training]
+    sources += [(f"data.eval ({name})", s.path) for name, s in config.data.eval_sets.items()]
     for key, source in sources:
-        if not (source.startswith(HUB_PREFIX) or Path(source).exists()):
+        if is_a_path(source) and not Path(source).exists():
             raise VigorError(
                 f"{key}: there is no {source}, here or beside the config "
                 f"(a dataset of the Hugging Face Hub is written {HUB_PREFIX}NAME:SPLIT)"
@@ -45,9 +45,9 @@ def check_files(config: Config, training: bool = True) -> None:
 def check_data(config: Config, training: bool = True) -> None:
     """Reads each source without the tokenizer, whose import alone takes seconds."""
     sources = [*(config.data.train_sources if training else []), *config.data.eval_sets.values()]
-    for name in dict.fromkeys(sources):
-        reader, has_usable = SourceReader(name, config.data), False
-        deadline = time.monotonic() + _EARLY_READING_S
+    for source in sources:
+        reader, has_usable = SourceReader(source.path, source.config), False
+        deadline = time.monotonic() + _EARLY_READING_S / len(sources)
         for _, _, problem in reader.problems():
             has_usable = has_usable or problem is not None
             if has_usable and time.monotonic() > deadline:
@@ -99,12 +99,14 @@ class Inputs:
         self.warnings: list[str] = []
 
     def train_set(self) -> Dataset:
-        self._train_set = self._load(self._config.data.train)
+        self._train_set = self._load(self._config.data.train, self._config.data)
         return self._train_set
 
     def eval_sets(self) -> dict[str, Dataset]:
         """After `train_set`, it also warns of held-out prompts that are trained on."""
-        sets = {name: self._load(source) for name, source in self._config.data.eval_sets.items()}
+        sets = {
+            name: self._load(s.path, s.config) for name, s in self._config.data.eval_sets.items()
+        }
         if sets and self._train_set:
             trained = {example.tokens for example in self._train_set.examples}
             for name, held_out in sets.items():
@@ -119,9 +121,9 @@ class Inputs:
         """Whether release 0.1.0 may have made another fingerprint of the same training data."""
         return may_read_differently(self._config.data, self.tokenizer)
 
-    def _load(self, source: str | list[str]) -> Dataset:
+    def _load(self, source: str | list[str | SourceConfig], config: DataConfig) -> Dataset:
         dataset = load_dataset(
-            source, self._config.data, self.tokenizer, self._max_prompt_tokens, self._progress
+            source, config, self.tokenizer, self._max_prompt_tokens, self._progress
         )
         self.warnings += dataset.warnings
         return dataset

@@ -1,28 +1,37 @@
-"""The `[data]` section."""
+"""The `[data]` section, and the sources that it lists."""
 
 import codecs
+import difflib
 import re
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+)
 
 from vigor_proto.base import Strict
+from vigor_proto.errors import describe_faults, field_faults
 from vigor_proto.tasks import CodeTask, CustomTask, MathTask
 from vigor_trainer.data.rows import column_name
 
 HUB_PREFIX = "hf:"
 TEMPLATE_FIELD = re.compile(r"\{(\w+)\}")
+MAX_SOURCES = 1024
+_MOST_WEIGHT = 1e12
+# A name becomes part of prompt ids, and of the names of metrics.
+_SOURCE_NAME = re.compile(r"\w[\w.+ -]{0,63}")
 
 
-class DataConfig(Strict):
-    """`[data]`: the prompts, and how they are shown to the model."""
+class _ReadingConfig(Strict):
+    """The keys of `[data]` that one source may set for itself."""
 
-    train: str | Annotated[list[str], Field(min_length=1)]
-    """One source or a list. A source is a JSON Lines, JSON, CSV or Parquet file, the folder of a
-    saved dataset, or `hf:NAME[:CONFIG]:SPLIT`."""
-    eval: str | dict[str, str] | None = None
-    """Held-out rows: one source, or a table of named ones."""
     columns: dict[
         Literal["prompt", "question", "answer", "options", "tests", "task", "solution"], str
     ] = {}
@@ -72,32 +81,190 @@ class DataConfig(Strict):
         CodeTask.model_validate({"tests": {"style": "assert", "cases": []}, **for_code})
         return task
 
-    @property
-    def train_sources(self) -> list[str]:
-        return [self.train] if isinstance(self.train, str) else self.train
-
-    @property
-    def eval_sets(self) -> dict[str, str]:
-        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
-
     def named_columns(self) -> set[str]:
         """The columns that `template` or `columns` puts to use."""
         named = [*TEMPLATE_FIELD.findall(self.template or ""), *self.columns.values()]
         return {column_name(name.partition(".")[0]) for name in named}
 
+
+class SourceConfig(_ReadingConfig):
+    """One `[[data.train]]` or `[[data.eval]]` table."""
+
+    path: str
+    name: str | None = None
+    weight: float | None = None
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _is_a_name(cls, name: Any) -> Any:
+        if not (isinstance(name, str) and _SOURCE_NAME.fullmatch(name)):
+            raise ValueError(f"give up to 64 letters, digits, spaces or _.+-, not {name!r:.80}")
+        return name
+
+    @field_validator("weight", mode="before")
+    @classmethod
+    def _is_a_weight(cls, weight: Any) -> Any:
+        if type(weight) not in (int, float) or not 0 < weight <= _MOST_WEIGHT:
+            raise ValueError(f"give a number above 0 and at most 1e12, not {weight!r:.80}")
+        return weight
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A default that was stored would, once read back, replace the value in `[data]`."""
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+    def own_settings(self) -> dict[str, Any]:
+        keys = self.model_fields_set & _ReadingConfig.model_fields.keys()
+        own = {key: getattr(self, key) for key in keys}
+        # TOML has no null with which to undo a key of `[data]`.
+        return own | {key: None for key in ("template", "system_prompt") if own.get(key) == ""}
+
+
+class DataSource(NamedTuple):
+    """A source, with all that is needed to read it."""
+
+    name: str
+    path: str
+    config: "DataConfig"
+    """`[data]`, with the source's own keys in place."""
+    id_prefix: str = ""
+    weight: float | None = None
+    """None if no source has one. The rows of all are then pooled."""
+
+
+class DataConfig(_ReadingConfig):
+    """`[data]`: the prompts, and how they are shown to the model."""
+
+    train: str | list[str | SourceConfig]
+    """One source or a list. A source is a JSON Lines, JSON, CSV or Parquet file, the folder of a
+    saved dataset, or `hf:NAME[:CONFIG]:SPLIT`. As a `[[data.train]]` table it has a `path`, and may
+    have a `name`, a `weight`, and its own value for any key of `[data]` but `train` and `eval`."""
+    eval: str | dict[str, str] | list[str | SourceConfig] | None = None
+    """Held-out rows: one source, a table of named ones, or `[[data.eval]]` tables. A set with the
+    name of a training source is read with that source's keys."""
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _read_sources(cls, given: Any, info: ValidationInfo) -> Any:
+        """Pydantic's own message would list how the value fails to be each type of the union."""
+        is_train = info.field_name == "train"
+        if isinstance(given, str) or (given is None and not is_train):
+            return given
+        if isinstance(given, dict) and not is_train and "path" not in given:
+            if all(isinstance(path, str) for path in given.values()):
+                return given
+            raise ValueError("give a path for each name, or else [[data.eval]] tables")
+        entries = [given] if isinstance(given, dict) else given
+        if not isinstance(entries, list | tuple) or not 0 < len(entries) <= MAX_SOURCES:
+            raise ValueError(
+                f"give a path, or from 1 to {MAX_SOURCES:,} paths or [[data.{info.field_name}]] "
+                "tables"
+            )
+        sources = [_read_source(entry, number) for number, entry in enumerate(entries, 1)]
+        _check_together(sources, is_train)
+        return sources
+
+    @property
+    def train_sources(self) -> list[DataSource]:
+        return self.sources(self.train)
+
+    def sources(self, given: str | list[str | SourceConfig]) -> list[DataSource]:
+        entries = [given] if isinstance(given, str) else given
+        tables = list(map(_as_table, entries))
+        is_weighted = any(table.weight for table in tables)
+        sources = []
+        for number, (name, table) in enumerate(zip(_names(tables), tables, strict=True), 1):
+            # Stored runs know the rows of a list of paths by these ids.
+            by_number = f"set-{number}-" if number > 1 else ""
+            prefix = f"{table.name}:" if table.name else by_number
+            config = self.model_copy(update=table.own_settings())
+            weight = (table.weight or 1.0) if is_weighted else None
+            sources.append(DataSource(name, table.path, config, prefix, weight))
+        return sources
+
+    @property
+    def eval_sets(self) -> dict[str, DataSource]:
+        if isinstance(self.eval, list):
+            tables = list(map(_as_table, self.eval))
+            named = dict(zip(_names(tables), tables, strict=True))
+        else:
+            paths = {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
+            named = {name: _as_table(path) for name, path in paths.items()}
+        trained = {source.name: source.config for source in self.train_sources}
+        return {
+            name: DataSource(
+                name, table.path, trained.get(name, self).model_copy(update=table.own_settings())
+            )
+            for name, table in named.items()
+        }
+
     def relative_to(self, folder: Path) -> Self:
         """With absolute paths: each is sought in `folder`, and then in the working directory."""
 
-        def locate(source: str) -> str:
-            if source.startswith(HUB_PREFIX):
-                return source
-            path = Path(source).expanduser()
+        def locate(given: Any) -> Any:
+            if isinstance(given, list):
+                return list(map(locate, given))
+            if isinstance(given, dict):
+                return {name: locate(path) for name, path in given.items()}
+            if isinstance(given, SourceConfig):
+                return given.model_copy(update={"path": locate(given.path)})
+            if given is None or not is_a_path(given):
+                return given
+            path = Path(given).expanduser()
             return str((folder / path if (folder / path).exists() else path).absolute())
 
-        held_out: str | dict[str, str] | None = None
-        if isinstance(self.eval, str):
-            held_out = locate(self.eval)
-        elif self.eval:
-            held_out = {name: locate(source) for name, source in self.eval.items()}
-        train = locate(self.train) if isinstance(self.train, str) else list(map(locate, self.train))
-        return self.model_copy(update={"train": train, "eval": held_out})
+        return self.model_copy(update={"train": locate(self.train), "eval": locate(self.eval)})
+
+
+def is_a_path(source: str) -> bool:
+    return not source.startswith(HUB_PREFIX)
+
+
+def _as_table(entry: str | SourceConfig) -> SourceConfig:
+    return SourceConfig(path=entry) if isinstance(entry, str) else entry
+
+
+def _names(tables: list[SourceConfig]) -> list[str]:
+    """A source with no name takes its file's, or its whole path where that would be ambiguous."""
+    short = [table.name or _file_name(table.path) for table in tables]
+    uses = Counter(name for name, _ in {*zip(short, (t.path for t in tables), strict=True)})
+    return [
+        table.name or (name if uses[name] == 1 else table.path)
+        for name, table in zip(short, tables, strict=True)
+    ]
+
+
+def _file_name(source: str) -> str:
+    return Path(source.removesuffix(".gz")).stem if is_a_path(source) else source
+
+
+def _read_source(entry: Any, number: int) -> str | SourceConfig:
+    if isinstance(entry, str | SourceConfig):
+        return entry
+    if not isinstance(entry, dict):
+        raise ValueError(f"source {number} is {entry!r:.80}; give a path, or a table with one")
+    label = f"the source {entry['name']!r:.80}" if "name" in entry else f"source {number}"
+    keys = SourceConfig.model_fields
+    for key in entry.keys() - keys.keys():
+        close = difflib.get_close_matches(str(key), keys, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"its keys are {', '.join(keys)}"
+        raise ValueError(f"{label} has the unknown key {key!r:.80}; {hint}")
+    if not (isinstance(entry.get("path"), str) and entry["path"]):
+        raise ValueError(f'{label} needs one path, as in path = "rows.jsonl"')
+    try:
+        return SourceConfig.model_validate({k: v for k, v in entry.items() if v is not None})
+    except ValidationError as error:
+        raise ValueError(f"{label}: {describe_faults(field_faults(error.errors()))}") from None
+
+
+def _check_together(entries: list[str | SourceConfig], is_train: bool) -> None:
+    tables = list(map(_as_table, entries))
+    names = _names(tables)
+    # A path may be listed twice, so that its rows count twice.
+    may_repeat = is_train and all(isinstance(entry, str) for entry in entries)
+    for name, uses in Counter(names).items():
+        if uses > 1 and not may_repeat:
+            raise ValueError(f"{uses} sources have the name {name!r}; give each a name of its own")
+    for name, table in zip(names, tables, strict=True):
+        if table.weight and not is_train:
+            raise ValueError(f"the set {name!r} has a weight, but a held-out set is scored whole")

@@ -5,8 +5,9 @@ import gc
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError
@@ -14,7 +15,7 @@ from pydantic_core import PydanticSerializationError
 from vigor_proto import Sampling
 from vigor_proto.limits import MAX_STOP_STRINGS
 from vigor_proto.tasks import VerifiedTask
-from vigor_trainer.data.config import DataConfig
+from vigor_trainer.data.config import DataConfig, DataSource, SourceConfig
 from vigor_trainer.data.problem import DatasetProblem
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.data.rendering import Renderer
@@ -34,6 +35,8 @@ class Example:
     tokens: bytes
     """Four bytes a token, where a list of Python integers takes up to 36."""
     task: VerifiedTask
+    source: str = ""
+    """Its source's name."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -58,20 +61,20 @@ def until_end_of_turn(sampling: Sampling, datasets: Iterable[Dataset]) -> Sampli
 
 
 def load_dataset(
-    source: str | Sequence[str],
+    source: str | list[str | SourceConfig],
     config: DataConfig,
     tokenizer: Any,
     max_prompt_tokens: int | None = None,
     progress: ProgressCallback = lambda activity, share: None,
 ) -> Dataset:
     """Several sources are joined in their order. One that is listed twice counts twice."""
-    limit = min(filter(None, (config.max_prompt_tokens, max_prompt_tokens)), default=None)
-    loader = _Loader(config, tokenizer, limit, progress)
+    loader = _Loader(tokenizer, progress)
     listings: Counter[str] = Counter()
     with _without_cycle_collection():
-        for number, name in enumerate([source] if isinstance(source, str) else source, 1):
-            listings[path := os.path.realpath(name)] += 1
-            loader.read(name, f"set-{number}-" if number > 1 else "", listings[path])
+        for each in config.sources(source):
+            limits = filter(None, (each.config.max_prompt_tokens, max_prompt_tokens))
+            listings[path := os.path.realpath(each.path)] += 1
+            loader.read(each, min(limits, default=None), listings[path])
     return loader.dataset()
 
 
@@ -101,11 +104,9 @@ class _PendingRow(NamedTuple):
 
 
 class _Loader:
-    def __init__(
-        self, config: DataConfig, tokenizer: Any, limit: int | None, progress: ProgressCallback
-    ) -> None:
-        self._config, self._limit, self._progress = config, limit, progress
-        self._renderer, self._tokenizer = Renderer(tokenizer, config), BulkTokenizer(tokenizer)
+    def __init__(self, tokenizer: Any, progress: ProgressCallback) -> None:
+        self._renderer_for = partial(Renderer, tokenizer)
+        self._tokenizer, self._progress = BulkTokenizer(tokenizer), progress
         self._examples: list[Example] = []
         self._warnings: list[str] = []
         self._fingerprint = hashlib.sha256()
@@ -117,9 +118,12 @@ class _Loader:
         end_of_turn = chat.end_of_turn if chat else None
         return Dataset(self._examples, warnings, self._fingerprint.hexdigest(), end_of_turn)
 
-    def read(self, name: str, id_prefix: str, listing: int) -> None:
+    def read(self, source: DataSource, limit: int | None, listing: int) -> None:
         """`listing` is 2 for a source's second entry in the list, whose rows are not repeats."""
-        reader, before = SourceReader(name, self._config), len(self._examples)
+        self._source, self._limit = source, limit
+        self._renderer = self._renderer_for(source.config)
+        name, id_prefix = source.path, source.id_prefix
+        reader, before = SourceReader(name, source.config), len(self._examples)
         pending: list[_PendingRow] = []
         self._progress(f"reading {name}", 0.0)
         for place, number, problem in reader.problems():
@@ -160,7 +164,7 @@ class _Loader:
         )
 
     def _is_repeat(self, row_key: bytes) -> bool:
-        return row_key in self._rows and not self._config.keep_repeats
+        return row_key in self._rows and not self._source.config.keep_repeats
 
     def _add_all(self, rows: list[_PendingRow], reader: SourceReader) -> None:
         tokenized = self._tokenizer.tokenize([row.text for row in rows])
@@ -179,7 +183,7 @@ class _Loader:
                     reader.keep(row.number, remark)
                 self._prompts.add(row.prompt_key)
                 self._rows.add(row_key)
-                self._examples.append(Example(row.id, tokens, row.task))
+                self._examples.append(Example(row.id, tokens, row.task, self._source.name))
                 # Stored runs hold this digest, so its form must never change.
                 self._fingerprint.update(repr((row.id, token_ids, row.task_key)).encode())
 

@@ -18,7 +18,9 @@ _NEW_COLUMNS = ("system", "system_prompt", "tools", "chat_template_kwargs", *PAS
 
 
 def may_read_differently(config: DataConfig, tokenizer: Any) -> bool:
-    sources = config.train_sources
+    if not all(isinstance(entry, str) for entry in config.train):
+        return False  # That release had no tables, so the user has changed the data.
+    sources = [source.path for source in config.train_sources]
     if len(set(sources)) < len(sources) or "continue_final_message" in config.chat_template_kwargs:
         return True
     return not all(

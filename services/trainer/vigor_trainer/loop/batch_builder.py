@@ -1,9 +1,11 @@
 """Makes each step's batch from the curriculum, and remembers those not yet trained on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from vigor_core import Curriculum, Visit
+from vigor_core.mix import WeightedSource
 from vigor_proto import Batch, Group, Prompt
 from vigor_trainer.config import Config
 from vigor_trainer.data import Dataset, until_end_of_turn
@@ -16,7 +18,9 @@ class BatchBuilder:
         self._sampling = until_end_of_turn(config.sampling, [dataset])
         recipe = config.recipe()
         self._methods = recipe.rules.resolved()
-        self._curriculum = Curriculum(recipe, list(self._examples), seed=config.run.seed)
+        self._curriculum = Curriculum(
+            recipe, list(self._examples), seed=config.run.seed, mix=_mix(config, dataset)
+        )
         # Prompts drawn for steps not yet trained on. They are saved, or a resume would skip them.
         self._drawn: dict[int, list[dict[str, Any]]] = {}
 
@@ -42,6 +46,9 @@ class BatchBuilder:
             }
         )
 
+    def source_of(self, prompt_id: str) -> str:
+        return self._examples[prompt_id].source
+
     def for_training(self, step: int, group: Group) -> Group:
         return self._curriculum.with_reuse(step, group)
 
@@ -55,13 +62,13 @@ class BatchBuilder:
     def restore(self, state: dict[str, Any]) -> None:
         """The stored run may have had other rows, if an earlier release misread its data."""
         curriculum, usable = state["curriculum"], self._examples
-        stream = curriculum["stream"]
-        stream = {
-            "epoch": stream["epoch"],
-            "cursor": stream["cursor"] * len(usable) // curriculum["owner"]["prompts"],
-            "waiting": [name for name in stream["waiting"] if name in usable],
-            "retired": [name for name in stream["retired"] if name in usable],
-        }
+        if stream := curriculum.get("stream"):
+            stream = {
+                "epoch": stream["epoch"],
+                "cursor": stream["cursor"] * len(usable) // curriculum["owner"]["prompts"],
+                "waiting": [name for name in stream["waiting"] if name in usable],
+                "retired": [name for name in stream["retired"] if name in usable],
+            }
         owner = {**curriculum["owner"], "prompts": len(usable)}
         records = curriculum["memory"]["records"]
         memory = {
@@ -80,3 +87,12 @@ class BatchBuilder:
     def _prompt(self, choice: dict[str, Any]) -> Prompt:
         example = self._examples[choice["id"]]
         return Prompt(token_ids=example.token_ids, task=example.task, **choice)
+
+
+def _mix(config: Config, dataset: Dataset) -> list[WeightedSource]:
+    """Empty if no source has a weight."""
+    weights = {source.name: source.weight for source in config.data.train_sources if source.weight}
+    ids = defaultdict(list)
+    for example in dataset.examples if weights else ():
+        ids[example.source].append(example.id)
+    return [WeightedSource(name, ids[name], weight) for name, weight in weights.items()]

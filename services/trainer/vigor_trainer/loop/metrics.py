@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -66,6 +66,18 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "group_sizes": {str(size): sizes[size] for size in sorted(sizes)},
         "staleness": max((step - 1 - rollout.policy_version for rollout in every), default=0),
         **_audit_metrics(groups, config.batch.success_threshold),
+    }
+
+
+def source_metrics(groups: Sequence[Group], source_of: Callable[[str], str]) -> Line:
+    """For each source that the step drew on: how many prompts it tried, and their `reward`."""
+    rewards = defaultdict(list)
+    for group in groups:
+        if rollouts := _without_audit(group):
+            rewards[source_of(group.prompt_id)].append(_first_round_reward(rollouts))
+    return {
+        name: {"prompts": len(each), "reward": fmean(each)}
+        for name, each in sorted(rewards.items())
     }
 
 

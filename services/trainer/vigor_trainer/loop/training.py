@@ -17,7 +17,7 @@ from vigor_trainer.loop.batch_builder import BatchBuilder
 from vigor_trainer.loop.batches import SubmittedBatches, check_errors, check_versions
 from vigor_trainer.loop.checkpointer import Checkpointer
 from vigor_trainer.loop.length import RunLength, RunPosition
-from vigor_trainer.loop.metrics import Line, Stopwatch, batch_metrics
+from vigor_trainer.loop.metrics import Line, Stopwatch, batch_metrics, source_metrics
 from vigor_trainer.loop.pushes import Pushes
 from vigor_trainer.loop.recorder import Recorder
 from vigor_trainer.loop.results import StepResults
@@ -109,6 +109,7 @@ class Training:
             replayed = self._replay(step, clock)
             self.builder.observe(step, results.groups)
             line = batch_metrics(step, results, summary, self.config) | asdict(stats) | replayed
+            line["sources"] = source_metrics(results.groups, self.builder.source_of)
             self.position = RunPosition(step, self.position.rollouts + line["generated_rollouts"])
             self.checkpointer.step_finished(self.position, self.builder.state())
         if skipped := stats.skipped_updates + line.get("replay_skipped_updates", 0):
