@@ -102,6 +102,7 @@ def _read(given: Cells, config: DataConfig, written: Cells) -> DatasetProblem:
     else:
         task = family.task(task_cells)
     problem = DatasetProblem("", _validated(task, config), family, task_cells)
+    problem.originals = written, given, mapped
 
     part = first_filled(mapped, ("prompt", "question")) if mapped else None
     if part or not mapped.keys() & {"prompt", "question"}:

@@ -16,6 +16,7 @@ from vigor_proto import Sampling
 from vigor_proto.limits import MAX_STOP_STRINGS
 from vigor_proto.tasks import VerifiedTask
 from vigor_trainer.data.config import DataConfig, DataSource, SourceConfig
+from vigor_trainer.data.messages import Messages
 from vigor_trainer.data.problem import DatasetProblem
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.data.rendering import Renderer
@@ -37,6 +38,10 @@ class Example:
     task: VerifiedTask
     source: str = ""
     """Its source's name."""
+    row: dict[str, Any] | None = None
+    """With `keep_rows`: every column, for reward functions."""
+    prompt: str | Messages | None = None
+    """With `keep_rows`: the prompt before the chat template."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -66,9 +71,10 @@ def load_dataset(
     tokenizer: Any,
     max_prompt_tokens: int | None = None,
     progress: ProgressCallback = lambda activity, share: None,
+    keep_rows: bool = False,
 ) -> Dataset:
     """Several sources are joined in their order. One that is listed twice counts twice."""
-    loader = _Loader(tokenizer, progress)
+    loader = _Loader(tokenizer, progress, keep_rows)
     listings: Counter[str] = Counter()
     with _without_cycle_collection():
         for each in config.sources(source):
@@ -101,10 +107,12 @@ class _PendingRow(NamedTuple):
     prompt_key: bytes
     task_key: bytes
     remarks: list[str]
+    kept: tuple[dict[str, Any], str | Messages] | tuple[None, None]
 
 
 class _Loader:
-    def __init__(self, tokenizer: Any, progress: ProgressCallback) -> None:
+    def __init__(self, tokenizer: Any, progress: ProgressCallback, keep_rows: bool) -> None:
+        self._keep_rows = keep_rows
         self._renderer_for = partial(Renderer, tokenizer)
         self._tokenizer, self._progress = BulkTokenizer(tokenizer), progress
         self._examples: list[Example] = []
@@ -159,8 +167,17 @@ class _Loader:
             raise UnusableRow("it holds something that is not valid text") from None
         if self._is_repeat(prompt_key + task_key):
             raise UnusableRow(_REPEAT)
+        kept = (problem.row(), prompt) if self._keep_rows else (None, None)
         return _PendingRow(
-            example_id, number, text, has_template, task, prompt_key, task_key, problem.remarks
+            example_id,
+            number,
+            text,
+            has_template,
+            task,
+            prompt_key,
+            task_key,
+            problem.remarks,
+            kept,
         )
 
     def _is_repeat(self, row_key: bytes) -> bool:
@@ -183,7 +200,9 @@ class _Loader:
                     reader.keep(row.number, remark)
                 self._prompts.add(row.prompt_key)
                 self._rows.add(row_key)
-                self._examples.append(Example(row.id, tokens, row.task, self._source.name))
+                self._examples.append(
+                    Example(row.id, tokens, row.task, self._source.name, *row.kept)
+                )
                 # Stored runs hold this digest, so its form must never change.
                 self._fingerprint.update(repr((row.id, token_ids, row.task_key)).encode())
 

@@ -1,6 +1,7 @@
 """What one row of a dataset is read into."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from vigor_proto.tasks import VerifiedTask
 from vigor_trainer.data.family import DatasetFamily
@@ -18,6 +19,12 @@ class DatasetProblem:
     """With the user's mapping applied."""
     remarks: list[str] = field(default_factory=list)
     """What the user should know of a row that is kept."""
+    originals: tuple[Cells, ...] = ()
+    """The row under its names as written, under their plain forms, and as mapped."""
+
+    def row(self) -> dict[str, Any]:
+        """What a reward function gets as `data`."""
+        return {name: cell for cells in self.originals for name, cell in cells.items()}
 
     def solutions(self) -> list[str]:
         """The row's reference solutions."""
