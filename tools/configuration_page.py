@@ -66,7 +66,7 @@ def config_tables() -> Iterator[tuple[str, type[BaseModel] | None]]:
             for name, kind in METHODS[section].items():
                 yield f'[{section}] name = "{name}"', kind
         else:
-            yield from _nested_tables(section, field)
+            yield from _nested_tables("rewards.NAME" if section == "rewards" else section, field)
 
 
 def server_fields(service: str) -> dict[str, FieldInfo]:

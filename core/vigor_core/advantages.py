@@ -33,6 +33,12 @@ class Advantage(Settings):
     @abstractmethod
     def scores(self, rewards: Sequence[float]) -> list[float]: ...
 
+    def scores_of_shaped(
+        self, rewards: Sequence[float], correctness: Sequence[float]
+    ) -> list[float]:
+        """For rewards that may hold more than their correctness. Most methods need not care."""
+        return self.scores(rewards)
+
     def left_out(self, rewards: Sequence[float]) -> int | None:
         """The index of a rollout that served only as the baseline, and is not trained on."""
         return None
@@ -125,6 +131,19 @@ class Likelihood(Advantage):
         gains = [max(reward, 0.0) for reward in rewards]
         total = sum(gains)
         return [gain / total * len(gains) if total > FLAT_WITHIN else 0.0 for gain in gains]
+
+    def scores_of_shaped(
+        self, rewards: Sequence[float], correctness: Sequence[float]
+    ) -> list[float]:
+        """Only successes gain. Shaping shares the prompt's weight among them, by its exponential.
+
+        So a bonus never has a wrong rollout imitated, and a penalty never hides a success.
+        """
+        pairs = list(zip(rewards, correctness, strict=True))
+        most = max((reward - value for reward, value in pairs if value > 0), default=0.0)
+        return self.scores(
+            [value * math.exp(reward - value - most) if value > 0 else 0 for reward, value in pairs]
+        )
 
 
 ADVANTAGES: dict[str, type[Advantage]] = by_name(Grpo, DrGrpo, Rloo, McGrpo, RlZvp, Likelihood)

@@ -16,14 +16,14 @@ class Audit(NamedTuple):
     """For each round after which prompts were pruned: how many had each count of correct."""
 
 
-def audit_of(groups: Iterable[Group], success_threshold: float = 1.0) -> Audit:
+def audit_of(groups: Iterable[Group]) -> Audit:
     prompts = mixed = 0
     histograms: dict[int, Counter[int]] = defaultdict(Counter)
     for group in groups:
-        if rewards := [rollout.reward for rollout in group.rollouts if rollout.audit]:
+        if audited := [rollout for rollout in group.rollouts if rollout.audit]:
             prompts += 1
-            mixed += is_mixed(rewards)
+            mixed += is_mixed([rollout.correctness for rollout in audited])
             pruned_after = max(rollout.round for rollout in group.rollouts if not rollout.audit)
-            histograms[pruned_after][sum(reward >= success_threshold for reward in rewards)] += 1
+            histograms[pruned_after][sum(rollout.correct for rollout in audited)] += 1
     by_round = {number: dict(sorted(histograms[number].items())) for number in sorted(histograms)}
     return Audit(prompts, mixed, by_round)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from vigor_core.keys import tie_key
@@ -33,11 +34,17 @@ class Visit(NamedTuple):
     outcome: Outcome
     rewards: Sequence[float]
     """Of all its rollouts, trained on or not, apart from an audit's."""
+    correctness: Sequence[float] | None = None
+    """Needed where the rewards are shaped: the part `correct` of each."""
 
     @classmethod
     def of(cls, group: Group) -> "Visit":
-        rewards = [rollout.reward for rollout in group.rollouts if not rollout.audit]
-        return cls(group.prompt_id, group.outcome, rewards)
+        rollouts = [rollout for rollout in group.rollouts if not rollout.audit]
+        rewards, correctness = [r.reward for r in rollouts], [r.correctness for r in rollouts]
+        return cls(group.prompt_id, group.outcome, rewards, correctness)
+
+    def correct(self, success_threshold: float) -> list[bool]:
+        return [bool(value >= success_threshold) for value in self.correctness or self.rewards]
 
 
 class Curriculum:
@@ -97,14 +104,15 @@ class Curriculum:
         """Learn from every group of a step, whatever its outcome. Their order does not matter."""
         threshold = self._recipe.rules.success_threshold
         ordered = sorted(visits, key=lambda visit: tie_key(self._seed, step, visit.id))
-        correct = {v.id: [bool(r >= threshold) for r in v.rewards] for v in ordered if v.rewards}
+        correct = {v.id: v.correct(threshold) for v in ordered if v.rewards}
         if correct:
             # A selector asks the stream whether prompts have begun to repeat.
             furthest = max(self._streams, key=lambda stream: stream.epoch)
             self._recipe.selector.observe(self._selector_state(step, furthest), correct)
             self._priors.observe(correct)
         for visit in ordered:
-            self._remember_successes(visit, [float(r) for r in visit.rewards if r >= threshold])
+            successes = compress(visit.rewards, correct.get(visit.id, []))
+            self._remember_successes(visit, list(map(float, successes)))
         returning = [v.id for v in ordered if self._returns(v, correct.get(v.id, []))]
         for source, stream in enumerate(self._streams):
             stream.put_back([key for key in returning if self._source_of.get(key, 0) == source])
@@ -115,10 +123,13 @@ class Curriculum:
         Call it before the step's `observe`.
         """
         rules, stored = self._recipe.rules, self._memory["correct_rewards"].get(visit.id)
-        if not stored or visit.outcome != "kept" or max(visit.rewards) >= rules.success_threshold:
+        if not stored or visit.outcome != "kept" or any(visit.correct(rules.success_threshold)):
             return None
         borrowed = stored[tie_key(self._seed, step, visit.id) % len(stored)]
-        advantages, train = rules.finish([*visit.rewards[:-1], borrowed])
+        # Only a success's reward is stored, and shaping may have put that below the threshold.
+        solved = max(borrowed, rules.success_threshold)
+        correctness = [*(visit.correctness or visit.rewards)[:-1], solved]
+        advantages, train = rules.finish([*visit.rewards[:-1], borrowed], correctness)
         return [*advantages[:-1], 0.0], [*train[:-1], False]
 
     def with_reuse(self, step: int, group: Group) -> Group:

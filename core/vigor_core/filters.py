@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from vigor_core.advantages import is_mixed
 from vigor_core.arrays import ranking
 from vigor_core.settings import ComparableRollouts, Settings, by_name
 
@@ -17,13 +18,14 @@ class Pods(Settings):
     keep: ComparableRollouts = 8
     """Rollouts to train on in each group."""
 
-    def chosen(self, rewards: Sequence[float]) -> list[int]:
-        """The indices to keep, rising."""
+    def chosen(self, rewards: Sequence[float], correctness: Sequence[float]) -> list[int]:
+        """The indices to keep, rising. Correctness decides, and shaping only breaks its ties."""
         if len(rewards) <= self.keep:
             return list(range(len(rewards)))
-        values = np.array(rewards) - min(rewards)
-        rising = np.argsort(values, kind="stable")
-        falling = np.argsort(-values, kind="stable")
+        deciding = correctness if is_mixed(correctness) else rewards
+        values = np.array(deciding) - min(deciding)
+        rising = np.lexsort((rewards, values))
+        falling = np.lexsort((-np.array(rewards), -values))
         # Entry j is for the j highest rewards with the keep - j lowest.
         total, squares = (
             np.append(0, power[falling[: self.keep]].cumsum())

@@ -7,9 +7,13 @@ they were recorded. So any replica reaches the same plan from the journal.
         progress = planner.advance()    # the slots to start, and the groups that are final
         planner.guess(...)              # optional: the slots that later rounds will likely need
         planner.record(...)             # each reward, as it arrives
+
+A shaped reward comes with its correctness (`vigor_proto.rewards.correctness_of`). The strategy and
+look-ahead see only that, as if it were the reward. The shaped reward is used for the advantages.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,6 +50,7 @@ class ClosedGroup:
     """From 0: its place among the batch's groups, in an order that timing cannot change."""
     outcome: Outcome
     rewards: list[float]
+    correctness: list[float]
     rounds: list[int]
     advantages: list[float]
     train: list[bool]
@@ -65,7 +70,7 @@ class Simulated(NamedTuple):
     """How a prompt ends in `Planner.simulate`."""
 
     outcome: Outcome
-    rewards: list[float]
+    correctness: list[float]
     """Without those of an audit."""
     rollouts: int
     """With those of an audit."""
@@ -90,6 +95,8 @@ class Planner:
         self._rules = rules
         self._state = PlanState(rules, seed, step, ids, priors or [None] * len(ids))
         self._table = RewardTable(len(ids), min(self._state.cost.largest_group, _FIRST_WIDTH))
+        self._shaped: defaultdict[int, dict[int, float]] = defaultdict(dict)
+        """By prompt and slot: the rewards that differ from the correctness in the table."""
         self._rounds: list[list[int]] = [[] for _ in ids]
         """For each prompt: the round that asked for each of its slots."""
         self._missing: dict[int, int] = {}
@@ -112,17 +119,27 @@ class Planner:
         """How many of the prompt's slots the plan has asked for so far."""
         return len(self._rounds[prompt])
 
-    def record(self, prompt: int, index: int, reward: float | None) -> None:
+    def record(
+        self, prompt: int, index: int, reward: float | None, correctness: float | None = None
+    ) -> None:
         """Note a result, whether or not the plan has asked for it. A slot's first result stands.
 
         None means that the slot can have no reward. Its prompt fails in the round that needs it.
+        `correctness` defaults to the reward.
         """
-        if reward is not None and not math.isfinite(reward):
-            raise VigorError(f"a reward must be a finite number, not {reward}")
-        if not self._table.put(prompt, index, FAILED if reward is None else reward):
+        if reward is None:
+            correctness = FAILED
+        else:
+            correctness = reward if correctness is None else correctness
+            for value in (reward, correctness):
+                if not math.isfinite(value):
+                    raise VigorError(f"a reward must be a finite number, not {value}")
+        if not self._table.put(prompt, index, correctness):
             return
         if reward is not None:
-            self._lookahead.record(prompt, reward)
+            self._lookahead.record(prompt, correctness)
+            if reward != correctness:
+                self._shaped[prompt][index] = reward
         if prompt not in self._missing or index >= self.size(prompt):
             return
         self._missing[prompt] -= 1
@@ -230,16 +247,21 @@ class Planner:
     def _close(self, prompt: int, progress: Progress) -> None:
         outcome = OUTCOMES[int(self._state.status[prompt])]
         rounds = [] if outcome == "error" else self._rounds[prompt]
-        rewards = self._table.row(prompt, len(rounds)).tolist()
+        correctness = self._table.row(prompt, len(rounds)).tolist()
+        shaped = self._shaped.pop(prompt, {})
+        rewards = [shaped.get(index, value) for index, value in enumerate(correctness)]
         audited = int(self._state.audited[prompt]) if outcome == "kept" else 0
         own = len(rounds) - audited
-        advantages, train = self._rules.finish(rewards[:own]) if outcome == "kept" else ([], [])
+        advantages, train = (
+            self._rules.finish(rewards[:own], correctness[:own]) if outcome == "kept" else ([], [])
+        )
         untrained = len(rounds) - len(train)
         group = ClosedGroup(
             prompt,
             self._positions.setdefault(prompt, len(self._positions)),
             outcome,
             rewards,
+            correctness,
             rounds,
             advantages=advantages + [0.0] * untrained,
             train=train + [False] * untrained,

@@ -77,15 +77,19 @@ class Rules:
             )
         return cost
 
-    def finish(self, rewards: Sequence[float]) -> tuple[list[float], list[bool]]:
+    def finish(
+        self, rewards: Sequence[float], correctness: Sequence[float] | None = None
+    ) -> tuple[list[float], list[bool]]:
         """A kept group's advantages, and which of its rollouts to train on."""
-        values: list[float] = bounded(np.array(rewards, np.float64)).tolist()
-        compared = self.filter.chosen(values) if self.filter else range(len(values))
+        correctness = rewards if correctness is None else correctness
+        values, solved = bounded(np.array([rewards, correctness], np.float64)).tolist()
+        compared = self.filter.chosen(values, solved) if self.filter else range(len(values))
         sample = [values[index] for index in compared]
         left_out = self.advantage.left_out(sample)
-        wanted = self.strategy.subsample(np.array(rewards) >= self.success_threshold).tolist()
+        wanted = self.strategy.subsample(np.array(correctness) >= self.success_threshold).tolist()
         advantages, train = [0.0] * len(values), [False] * len(values)
-        for place, score in enumerate(self.advantage.scores(sample)):
+        scores = self.advantage.scores_of_shaped(sample, [solved[index] for index in compared])
+        for place, score in enumerate(scores):
             index = compared[place]
             if wanted[index] and place != left_out:
                 advantages[index], train[index] = score, True

@@ -11,6 +11,7 @@ from vigor_core.rules import Rules
 from vigor_proto.batches import Allocation, Prior, require_distinct
 from vigor_proto.errors import VigorError
 from vigor_proto.plan import NextRollouts, PlannedGroup, PlanPrompt, PlanReply, PlanRequest
+from vigor_proto.rewards import CORRECT, Reward, correctness_from_flag
 from vigor_proto.stream import Outcome
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ class ScoredGroup(Generic[T]):
     outcome: Outcome
     rollouts: list[T]
     rewards: list[float]
+    correctness: list[float]
+    """The part `correct` of each reward, or else the reward."""
     advantages: list[float]
     train: list[bool]
     audit: list[bool]
@@ -40,14 +43,14 @@ class ScoredGroup(Generic[T]):
 
 def allocate(
     prompt_ids: Sequence[str],
-    sample: Callable[[list[Wanted]], Sequence[tuple[T, float]]],
+    sample: Callable[[list[Wanted]], Sequence[tuple[T, float | Mapping[str, float] | Reward]]],
     allocation: Allocation | None = None,
     priors: Mapping[str, Prior | None] | None = None,
 ) -> list[ScoredGroup[T]]:
     """Run a whole batch in this process, and return a group for each prompt, in order.
 
     `sample` is called once a round. For each wanted rollout it returns a pair: the rollout, in
-    any form, and its reward.
+    any form, and its reward: a number, a dict of parts to sum, or a `Reward`.
     """
     allocation = allocation or Allocation()
     require_distinct(prompt_ids)
@@ -68,13 +71,19 @@ def allocate(
             raise VigorError(f"sample returned {len(results)} results for {len(wanted)} rollouts")
         for slot, (rollout, reward) in zip(progress.needed, results, strict=True):
             rollouts[slot.prompt].append(rollout)
-            planner.record(slot.prompt, slot.number, reward)
+            if isinstance(reward, Mapping | Reward):
+                whole = Reward.of(reward)
+                parts = whole.parts(allocation.success_threshold) or {}
+                planner.record(slot.prompt, slot.number, whole.reward, parts.get(CORRECT))
+            else:
+                planner.record(slot.prompt, slot.number, reward)
     return [
         ScoredGroup(
             prompt_ids[g.prompt],
             g.outcome,
             rollouts[g.prompt],
             g.rewards,
+            g.correctness,
             g.advantages,
             g.train,
             g.audit,
@@ -91,7 +100,10 @@ def plan(request: PlanRequest) -> PlanReply:
     planner = Planner(rules, ids, priors, seed=request.seed, step=request.step)
     for position, prompt in enumerate(prompts):
         for index, reward in enumerate(prompt.rewards):
-            planner.record(position, index, reward)
+            correctness = None
+            if prompt.correct:
+                correctness = correctness_from_flag(prompt.correct[index], rules.success_threshold)
+            planner.record(position, index, reward, correctness)
     progress = planner.advance()
     if planner.done:
         return PlanReply(done=True, next=[], groups=_planned(prompts, progress.closed))

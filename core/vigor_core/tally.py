@@ -30,7 +30,8 @@ class Tally:
     prior_rollouts: Floats
     """0 without a prior."""
     rewards: Floats
-    """Every reward, prompt after prompt: `size` says where each ends."""
+    """Every reward, prompt after prompt: `size` says where each ends. Of a reward in parts, this
+    is the part `correct`, so that shaping cannot mislead a strategy."""
 
     def __len__(self) -> int:
         return len(self.size)

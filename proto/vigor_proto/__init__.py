@@ -5,9 +5,20 @@ from vigor_proto.batches import Batch, BatchProgress, Message, Prior, Prompt, Sa
 from vigor_proto.errors import VigorError
 from vigor_proto.plan import PlanPrompt, PlanReply, PlanRequest
 from vigor_proto.policy import Canary, Engine, Policy, PolicyUpdate
+from vigor_proto.rewards import Reward
 from vigor_proto.rollout import Rollout, Span
 from vigor_proto.stream import Group, RewardRequest, Summary
-from vigor_proto.tasks import ChoiceTask, CodeTask, CustomTask, ExternalTask, MathTask
+from vigor_proto.tasks import (
+    ChoiceTask,
+    CodeTask,
+    CustomTask,
+    ExternalTask,
+    FormatTask,
+    JudgeTask,
+    LengthTask,
+    MathTask,
+    PartsTask,
+)
 from vigor_proto.verify import Verdict, VerifyItem
 
 __all__ = [
@@ -19,10 +30,14 @@ __all__ = [
     "CustomTask",
     "Engine",
     "ExternalTask",
+    "FormatTask",
     "Group",
+    "JudgeTask",
+    "LengthTask",
     "MathTask",
     "Message",
     "Method",
+    "PartsTask",
     "PlanPrompt",
     "PlanReply",
     "PlanRequest",
@@ -30,6 +45,7 @@ __all__ = [
     "PolicyUpdate",
     "Prior",
     "Prompt",
+    "Reward",
     "RewardRequest",
     "Rollout",
     "Sampling",

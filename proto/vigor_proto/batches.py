@@ -72,7 +72,7 @@ class Allocation(Strict):
     filter: Method | None = None
     """Keeps part of each group out of the loss, such as `pods`."""
     success_threshold: float = 1.0
-    """A reward at or above this counts as correct."""
+    """A rollout is correct if its part `correct`, or else its reward, reaches this."""
 
 
 def require_distinct(prompt_ids: Iterable[str]) -> None:
@@ -88,6 +88,8 @@ class BatchSettings(Allocation):
     """Every round uses one policy version, and a policy update waits for the batch."""
     truncated_reward: float | None = None
     """If set, the reward of a rollout that was cut off at `max_tokens`."""
+    mask_truncated: bool = False
+    """A rollout that was cut off gets `train: false`. Its reward still counts in its group."""
     sampling: Sampling = Sampling()
     deadline_s: float = Field(6 * 3600, gt=0, le=limits.MAX_DEADLINE_S)
     """Seconds from acceptance. Failures are retried until then, and then the batch fails."""

@@ -14,7 +14,15 @@ class PlanPrompt(Strict):
     id: Name
     rewards: list[float] = Field(default_factory=list, max_length=MAX_ROLLOUTS_PER_PROMPT)
     """All its rewards so far, in the order in which the rollouts were asked for."""
+    correct: list[bool] | None = None
+    """One for each reward, where the rewards are shaped. The strategy then goes by these alone."""
     prior: Prior | None = None
+
+    @model_validator(mode="after")
+    def _one_flag_each(self) -> Self:
+        if self.correct is not None and len(self.correct) != len(self.rewards):
+            raise ValueError("correct must have one entry for each reward")
+        return self
 
 
 class PlanRequest(Allocation):

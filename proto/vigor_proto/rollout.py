@@ -14,6 +14,7 @@ from pydantic import Field, GetPydanticSchema, computed_field, model_validator
 from pydantic_core import core_schema
 
 from vigor_proto.base import Reply
+from vigor_proto.rewards import correctness_of
 
 FinishReason = Literal["stop", "length"]
 Outline = list[tuple[int, int | None]]
@@ -114,13 +115,24 @@ class Rollout(Trajectory):
     round: int
     """Counted from 1."""
     reward: float
+    rewards: dict[str, float] = Field(default_factory=dict)
+    """Each part's value by name, before weighting. A reward of one part is named `correct`."""
+    correct: bool = Field(default_factory=lambda given: given.get("reward", 0) >= 1)
+    """Whether it solved the task, whatever else its reward holds."""
+    detail: str | None = None
+    """What the verifier said."""
     passed: int | None = None
     total: int | None = None
     advantage: float
     train: bool = True
-    """False where a filter or an audit keeps it out of the loss."""
+    """False where a filter, an audit or `mask_truncated` keeps it out of the loss."""
     audit: bool = False
     """Generated only to audit a pruned prompt: outside training, history and the budget."""
+
+    @property
+    def correctness(self) -> float:
+        """What strategies see: the part `correct`, or else the reward."""
+        return correctness_of(self.reward, self.rewards)
 
 
 def logprob_array(logprobs: list[float]) -> "array[float]":

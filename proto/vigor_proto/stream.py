@@ -6,6 +6,7 @@ from pydantic import Field
 
 from vigor_proto.base import Count, Name, Reply, Strict
 from vigor_proto.limits import MAX_ROLLOUTS_PER_BATCH
+from vigor_proto.rewards import Reward
 from vigor_proto.rollout import FinishReason, Rollout
 
 Outcome = Literal["kept", "dropped", "skipped", "error"]
@@ -34,6 +35,7 @@ class Summary(Reply):
     """Started by look-ahead, and not needed."""
     audit_rollouts: int = 0
     error: str | None = None
+    warnings: list[str] = Field(default_factory=list)
 
 
 class RewardRequest(Reply):
@@ -47,11 +49,9 @@ class RewardRequest(Reply):
     finish_reason: FinishReason
 
 
-class ExternalReward(Strict):
+class ExternalReward(Reward):
     prompt_id: Name
     index: Count
-    reward: float | None
-    """Null says that the prompt cannot be scored, which gives it the outcome `error`."""
 
 
 class ExternalRewards(Strict):

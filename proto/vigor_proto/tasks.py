@@ -5,16 +5,23 @@ formed and still unusable, such as an empty answer, which the verifier calls `in
 """
 
 import hashlib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from vigor_proto.base import Name, Strict
-from vigor_proto.limits import LARGEST_INLINE_TESTS, MAX_TEST_CASES
+from vigor_proto.limits import LARGEST_INLINE_TESTS, MAX_SEQUENCE_TOKENS, MAX_TEST_CASES
+from vigor_proto.rewards import PartName
 
 OPTION_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+MAX_TASK_PARTS = 16
+MAX_WEIGHT = 1e6
 
 AnswerFormat = Literal["any", "stated", "boxed", "hash", "answer_line", "answer_tags"]
+ReplyFormat = Literal[
+    "boxed", "hash", "answer_line", "answer_tags", "code_block", "think", "think_answer"
+]
+Rubric = Annotated[str, Field(min_length=1, max_length=100_000)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -39,6 +46,8 @@ class MathTask(_Tagged):
     """The relative error allowed in a number, for gold answers that were rounded."""
     starts_in_reasoning: bool = False
     """The prompt ends in an open `<think>`. Needed only where the item's `prompt` hides that."""
+    second_opinion: bool = False
+    """Ask the verifier's judge about a final answer that the rules refuse."""
 
 
 class ChoiceTask(_Tagged):
@@ -118,13 +127,76 @@ class CustomTask(_Tagged):
     """Given to the function in place of the item's prompt, which a batch of token ids lacks."""
 
 
+class JudgeTask(_Tagged):
+    """The verifier's judge, a language model, scores the reply from 0 to 1."""
+
+    type: Literal["judge"] = "judge"
+    rubric: Rubric
+    reference: str | None = Field(None, coerce_numbers_to_str=True)
+    """A good answer, for the judge to compare with."""
+
+
+class FormatTask(_Tagged):
+    """1 if the reply has the form, whatever its answer, and otherwise 0."""
+
+    type: Literal["format"] = "format"
+    format: ReplyFormat
+
+
+class LengthTask(_Tagged):
+    """DAPO's penalty: 0 up to `max_tokens - buffer` tokens, falling to -1 at `max_tokens`."""
+
+    type: Literal["length"] = "length"
+    max_tokens: int = Field(ge=1, le=MAX_SEQUENCE_TOKENS)
+    buffer: int = Field(ge=1)
+
+    @model_validator(mode="after")
+    def _buffer_fits(self) -> Self:
+        if self.buffer > self.max_tokens:
+            raise ValueError(f"buffer ({self.buffer}) exceeds max_tokens ({self.max_tokens})")
+        return self
+
+
+SingleTask = MathTask | ChoiceTask | CodeTask | CustomTask | JudgeTask | FormatTask | LengthTask
+
+
+class RewardPart(Strict):
+    task: SingleTask = Field(discriminator="type")
+    weight: float = Field(1, ge=-MAX_WEIGHT, le=MAX_WEIGHT)
+
+
+class PartsTask(_Tagged):
+    """A weighted sum. The part named `correct` decides whether a rollout is correct."""
+
+    type: Literal["parts"] = "parts"
+    parts: dict[PartName, RewardPart] = Field(min_length=1, max_length=MAX_TASK_PARTS)
+
+
 class ExternalTask(_Tagged):
     """The caller scores it, by answering the stream's `reward_request` lines."""
 
     type: Literal["external"] = "external"
 
 
-VerifiedTask = Annotated[MathTask | ChoiceTask | CodeTask | CustomTask, Field(discriminator="type")]
-Task = Annotated[
-    MathTask | ChoiceTask | CodeTask | CustomTask | ExternalTask, Field(discriminator="type")
-]
+VerifiedTask = Annotated[SingleTask | PartsTask, Field(discriminator="type")]
+Task = Annotated[SingleTask | PartsTask | ExternalTask, Field(discriminator="type")]
+
+T = TypeVar("T", bound=Task)
+
+
+def single_tasks(task: Task) -> list[SingleTask | ExternalTask]:
+    """The tasks of its parts, or else the task itself."""
+    return [part.task for part in task.parts.values()] if isinstance(task, PartsTask) else [task]
+
+
+def with_stored_tests(task: T, test_sets: dict[str, bytes]) -> T:
+    """`CodeTask.with_stored_tests`, for a task of any type."""
+    if isinstance(task, CodeTask):
+        return task.model_copy(update={"tests": task.with_stored_tests(test_sets).tests})
+    if not isinstance(task, PartsTask):
+        return task
+    parts = {
+        name: part.model_copy(update={"task": with_stored_tests(part.task, test_sets)})
+        for name, part in task.parts.items()
+    }
+    return task.model_copy(update={"parts": parts})

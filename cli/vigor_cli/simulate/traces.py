@@ -30,12 +30,17 @@ class _PromptRecord(_TraceRecord):
     step: int = Field(0, ge=0, lt=2**53)
     rewards: list[float]
     lengths: list[Length] = Field(default_factory=list)
+    correctness: list[float] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _has_a_length_for_each_reward(self) -> Self:
-        if self.lengths and len(self.lengths) != len(self.rewards):
-            raise ValueError("rewards and lengths must be equally many")
+    def _has_an_entry_for_each_reward(self) -> Self:
+        for name in ("lengths", "correctness"):
+            if len(getattr(self, name)) not in (0, len(self.rewards)):
+                raise ValueError(f"rewards and {name} must be equally many")
         return self
+
+    def at(self, step: int) -> Observation:
+        return Observation(self.id, step, self.rewards, self.lengths, self.correctness)
 
 
 class _StepRecord(_TraceRecord):
@@ -111,14 +116,14 @@ def _observations(record: Any) -> list[Observation]:
     keys = record.keys() if isinstance(record, dict) else {"id"}
     if "prompts" in keys:
         step = _StepRecord.model_validate(record)
-        return [Observation(p.id, step.step, p.rewards, p.lengths) for p in step.prompts]
+        return [prompt.at(step.step) for prompt in step.prompts]
     if "all_answers" in keys:
         row = _AnswersRecord.model_validate(record)
         rewards = [float(answer == row.gold_answer) for answer, _ in row.all_answers]
         return [Observation(row.problem_num, 0, rewards, [n for _, n in row.all_answers])]
     if "id" in keys or "rewards" in keys:
         prompt = _PromptRecord.model_validate(record)
-        return [Observation(prompt.id, prompt.step, prompt.rewards, prompt.lengths)]
+        return [prompt.at(prompt.step)]
     return [
         Observation(prompt_id, visit, _rewards_with(rate), [])
         for prompt_id, rates in _PASS_RATES.validate_python(record).items()

@@ -1,5 +1,6 @@
 """The command line and environment of each service. The user's own arguments go last, and win."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -7,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vigor_proto import VigorError
+from vigor_trainer.config import Config
 from vigor_trainer.config.learning import LoraConfig
-from vigor_trainer.config.services import AllocatorConfig, EngineConfig, VerifierConfig
+from vigor_trainer.config.services import AllocatorConfig, EngineConfig
 
 HOST = "127.0.0.1"
 # While an engine generates, the trainer still holds its weights and optimizer on the same GPU.
@@ -31,9 +33,18 @@ class Launch:
         return f"http://{HOST}:{self.port}"
 
 
-def verifier_launch(config: VerifierConfig, port: int) -> Launch:
-    flags = [*_flags({"workers": config.workers}), *_repeated("plugin", config.plugins)]
-    return Launch([*_serve("verifier", port), *flags, *config.args], port)
+def verifier_launch(config: Config, port: int) -> Launch:
+    """The judge's key is inherited, as `VIGOR_JUDGE_API_KEY`."""
+    judge = config.judge
+    settings = {
+        "workers": config.verifier.workers,
+        "judge-url": judge.url,
+        "judge-model": judge.model,
+        "judge-concurrency": judge.concurrency,
+        "judge-options": json.dumps(judge.options) if judge.options else None,
+    }
+    flags = [*_flags(settings), *_repeated("plugin", config.reward_functions)]
+    return Launch([*_serve("verifier", port), *flags, *config.verifier.args], port)
 
 
 def allocator_launch(

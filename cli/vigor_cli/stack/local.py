@@ -52,7 +52,7 @@ class LocalStack:
         engines = config.engine.url or self._start_engines(config)
         verifiers = config.verifier.url
         if not verifiers:
-            launch = launches.verifier_launch(config.verifier, self._port(config.verifier.args))
+            launch = launches.verifier_launch(config, self._port(config.verifier.args))
             verifiers = [self._start("verifier", launch)]
         port = self._port(config.allocator.args)
         launch = launches.allocator_launch(config.allocator, port, engines, verifiers)

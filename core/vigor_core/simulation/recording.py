@@ -25,6 +25,16 @@ class Observation(NamedTuple):
     step: int
     rewards: Sequence[float]
     lengths: Sequence[int]
+    correctness: Sequence[float] = ()
+    """Only where the rewards are shaped."""
+
+
+class Drawn(NamedTuple):
+    """New rollouts. Each array has an entry for each."""
+
+    rewards: Floats
+    lengths: Floats
+    correctness: Floats
 
 
 class Recording:
@@ -44,13 +54,16 @@ class Recording:
         owner = np.arange(len(observations)).repeat(self.size)
         rewards = np.array([reward for seen in observations for reward in seen.rewards], float)
         lengths = np.array([length for seen in observations for length in seen.lengths], float)
-        right = rewards >= success_threshold
+        correctness = np.array(
+            [value for seen in observations for value in seen.correctness or seen.rewards], float
+        )
+        right = correctness >= success_threshold
         self.correct = np.bincount(owner, right, len(observations)).astype(np.int64)
         self.mean_length: Floats = np.bincount(owner, lengths, len(observations)) / self.size
 
         # Each observation's wrong rollouts and then its right ones, so that either is one span.
         order = np.lexsort((right, owner))
-        self._rewards = rewards[order]
+        self._rewards, self._correctness = rewards[order], correctness[order]
         self._start = self.size.cumsum() - self.size
         self._pools = _Pools(self.phase[owner], right[order], self._rewards, lengths[order])
         self._unseen_reward = np.array([min(0.0, success_threshold - 1), success_threshold])
@@ -63,8 +76,8 @@ class Recording:
 
     def rollouts(
         self, observed: Ints, right: Bools, phase: int, random: np.random.Generator
-    ) -> tuple[Floats, Floats]:
-        """A reward and a length for each new rollout of these observations' prompts in a phase.
+    ) -> Drawn:
+        """A new rollout for each of these observations' prompts in a phase.
 
         Each is modelled on one of the prompt's own rollouts, of the same kind if it has any. It
         keeps that rollout's rank in length within its pool, so lengths change as the run learns.
@@ -74,10 +87,14 @@ class Recording:
         start = np.where(own, start, self._start[observed])
         picked = start + random.integers(np.where(own, own, self.size[observed]))
         lengths = pools.lengths[pools.at_rank(phase, kind, pools.rank[picked])]
-        pooled = pools.rewards[pools.at_rank(phase, kind, random.random(len(kind)))]
-        pooled = np.where(pools.has_kind[kind], pooled, self._unseen_reward[kind])
+        pooled = pools.order[pools.at_rank(phase, kind, random.random(len(kind)))]
         is_own = (own > 0) & (random.random(len(kind)) < self._own_share[kind])
-        return np.where(is_own, self._rewards[picked], pooled), lengths
+        chosen = np.where(is_own, picked, pooled)
+        rewards, correctness = (
+            np.where(pools.has_kind[kind], values[chosen], self._unseen_reward[kind])
+            for values in (self._rewards, self._correctness)
+        )
+        return Drawn(rewards, lengths, correctness)
 
     def _span(self, observed: Ints, right: Bools) -> tuple[Ints, Ints]:
         """Where each observation's rollouts of a kind start, and how many they are."""
@@ -109,7 +126,7 @@ class _Pools:
 
     def __init__(self, phase: Ints, right: Bools, rewards: Floats, lengths: Floats) -> None:
         pool = 2 * phase + right
-        order = np.lexsort((lengths, pool))
+        self.order = order = np.lexsort((lengths, pool))
         self.rewards, self.lengths = rewards[order], lengths[order]
         sizes = np.bincount(pool, minlength=2 * (phase.max() + 1))
         starts = sizes.cumsum() - sizes

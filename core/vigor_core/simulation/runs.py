@@ -53,16 +53,20 @@ class _SimulatedBatch:
     def run(self, world: World, progress: float, random: np.random.Generator) -> list[Visit]:
         numbers = np.array([world.recording.numbers[prompt_id] for prompt_id in self._ids])
 
+        rewards: list[list[float]] = [[] for _ in self._ids]
+
         def draw_round(owners: Ints, _: Ints) -> Floats:
-            rewards, lengths = world.rollouts(numbers[owners], progress, random)
-            self._spend(owners, lengths)
-            return rewards
+            drawn = world.rollouts(numbers[owners], progress, random)
+            self._spend(owners, drawn.lengths)
+            for owner, reward in zip(owners.tolist(), drawn.rewards.tolist(), strict=True):
+                rewards[owner].append(reward)
+            return drawn.correctness
 
         ends = self._planner.simulate(draw_round)
         self._sizes = [end.rollouts for end in ends]
         return [
-            Visit(prompt_id, end.outcome, end.rewards)
-            for prompt_id, end in zip(self._ids, ends, strict=True)
+            Visit(prompt_id, end.outcome, own[: len(end.correctness)], end.correctness)
+            for prompt_id, end, own in zip(self._ids, ends, rewards, strict=True)
         ]
 
     def _spend(self, owners: Ints, lengths: Floats) -> None:
@@ -80,7 +84,7 @@ class _SimulatedBatch:
                 continue
             mixed += (varies := is_mixed(visit.rewards))
             if varies or rules.advantage.flat_groups_teach:
-                advantages, train = rules.finish(visit.rewards)
+                advantages, train = rules.finish(visit.rewards, visit.correctness)
                 trained = sum(train) if shaped else len(advantages) - advantages.count(0)
                 trained_tokens += self._tokens[prompt] * trained / self._sizes[prompt]
         rollouts = sum(len(visit.rewards) for visit in visits)

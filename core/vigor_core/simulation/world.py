@@ -14,7 +14,7 @@ from statistics import NormalDist
 import numpy as np
 
 from vigor_core.arrays import Floats, Ints
-from vigor_core.simulation.recording import Recording
+from vigor_core.simulation.recording import Drawn, Recording
 
 PASS_RATES = np.sin(np.linspace(0, np.pi / 2, 25)) ** 2
 """The rates that a prompt can have: closer together near 0 and 1, where small steps matter."""
@@ -37,15 +37,13 @@ class World:
     length_scale: float = 1.0
     """The recording's mean length is an estimate, and another run has other prompts too."""
 
-    def rollouts(
-        self, prompts: Ints, progress: float, random: np.random.Generator
-    ) -> tuple[Floats, Floats]:
-        """A reward and a length for each entry of `prompts`, at a share of the way through."""
+    def rollouts(self, prompts: Ints, progress: float, random: np.random.Generator) -> Drawn:
+        """A new rollout for each entry of `prompts`, at a share of the way through."""
         phase = int(progress**self.lateness * self.recording.phases)
         right = random.random(len(prompts)) < self.pass_rate[phase, prompts]
         observed = self.observed[phase, prompts]
-        rewards, lengths = self.recording.rollouts(observed, right, phase, random)
-        return rewards, lengths * self.length_scale
+        drawn = self.recording.rollouts(observed, right, phase, random)
+        return drawn._replace(lengths=drawn.lengths * self.length_scale)
 
 
 def worlds(recording: Recording, random: np.random.Generator) -> Iterator[World]:

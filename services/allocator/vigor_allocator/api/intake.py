@@ -23,7 +23,7 @@ from vigor_proto import Batch, CodeTask, Prompt
 from vigor_proto.batches import BatchSettings, require_distinct
 from vigor_proto.errors import FieldFault, describe_faults, field_faults
 from vigor_proto.limits import MAX_PROMPTS
-from vigor_proto.tasks import StoredTests
+from vigor_proto.tasks import StoredTests, single_tasks, with_stored_tests
 from vigor_service.guards import parse_json
 
 _STAND_IN = {"id": "-", "text": "", "task": {"type": "external"}}
@@ -118,10 +118,10 @@ class _Contents:
         self.needs_verifier = False
 
     def add(self, prompt: Prompt, task_flaw: str | None) -> None:
-        if isinstance(prompt.task, CodeTask):
-            prompt.task = prompt.task.with_stored_tests(self.inline_test_sets)
-            if isinstance(prompt.task.tests, StoredTests):
-                self.named_test_sets.add(prompt.task.tests.sha256)
+        prompt.task = with_stored_tests(prompt.task, self.inline_test_sets)
+        for task in single_tasks(prompt.task):
+            if isinstance(task, CodeTask) and isinstance(task.tests, StoredTests):
+                self.named_test_sets.add(task.tests.sha256)
         self.digest.update(_canonical_json(prompt) + (task_flaw or "").encode())
         position, (tokens, flaw) = len(self.ids), _packed(prompt.token_ids)
         self.ids.append(prompt.id)

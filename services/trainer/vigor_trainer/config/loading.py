@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from vigor_proto.errors import VigorError, describe_faults, field_faults
 from vigor_trainer.config.adapters import base_of, is_adapter, lora_of
+from vigor_trainer.config.rewards import RewardConfig
 from vigor_trainer.config.schema import DEFAULT_METHODS, OPTIONAL_METHODS, Config
 from vigor_trainer.config.sections import RUN_LENGTHS
 
@@ -77,7 +78,8 @@ def _pairs(arguments: Sequence[str]) -> Iterator[tuple[Key, str]]:
         text = value if joined else next(remaining, None)
         if text is None or (not joined and text.startswith("--")):
             raise VigorError(f"{flag} needs a value")
-        yield (key[0], key[1].replace("-", "_"), *key[2:]), text
+        place = 2 if key[0] == "rewards" and len(key) > 2 else 1
+        yield (*key[:place], key[place].replace("-", "_"), *key[place + 1 :]), text
 
 
 def _value(text: str) -> Any:
@@ -122,6 +124,8 @@ def _displaced(key: Key, value: Any, table: Table) -> list[str]:
 def _types_at(key: Sequence[Any]) -> set[Any]:
     """The types that a key may have, apart from None. Empty for an unknown key."""
     types: set[Any] = {Config}
+    if len(key) > 1 and key[0] == "rewards":  # Its sections have the user's own names.
+        types, key = {RewardConfig}, key[2:]
     for part in key:
         fields = _fields_of(types)
         if part not in fields:
@@ -144,15 +148,15 @@ def _explained(fault: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**fault, "msg": f"unknown key; {_suggestion(key)}"}
     if fault["type"] == "missing":
         return {**fault, "msg": "this is required"}
-    if fault["type"] == "model_type" and len(key) == 1:
-        return {**fault, "msg": f"must be a section, [{key[0]}], with its keys below it"}
+    if fault["type"] == "model_type" and (len(key) == 1 or key[0] == "rewards"):
+        return {**fault, "msg": f"must be a section, [{'.'.join(key)}], with its keys below it"}
     return fault
 
 
 def _suggestion(key: Sequence[Any]) -> str:
     name, siblings = str(key[-1]), list(_fields_of(_types_at(key[:-1])))
     for section in Config.model_fields:
-        if name in _fields_of(_types_at([section])):
+        if key[0] != "rewards" and name in _fields_of(_types_at([section])):
             return f"did you mean {section}.{name}?"
     if close := difflib.get_close_matches(name, siblings, n=1):
         return f"did you mean {'.'.join(map(str, (*key[:-1], close[0])))}?"
@@ -170,6 +174,8 @@ def _with_absolute_paths(config: Config, folder: Path) -> Config:
     if config.model.adapter:
         config.model.adapter = Path(_located(str(config.model.adapter), folder, Path.is_dir))
     config.verifier.plugins = [_located_plugin(name, folder) for name in config.verifier.plugins]
+    for part in config.rewards.values():
+        part.function = part.function and _located_plugin(part.function, folder)
     return config
 
 

@@ -2,12 +2,15 @@
 
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from vigor_core import Recipe, Rules
 from vigor_proto import Method, Sampling
 from vigor_proto.batches import Allocation
+from vigor_proto.rewards import CORRECT, PartName
+from vigor_proto.tasks import MAX_TASK_PARTS
 from vigor_trainer.config.learning import LearningConfig
+from vigor_trainer.config.rewards import JudgeConfig, RewardConfig
 from vigor_trainer.config.sections import (
     BatchConfig,
     CheckpointConfig,
@@ -26,6 +29,10 @@ OPTIONAL_METHODS = {"filter": "pods", "temperature": "erpo", "reuse": "ar3po"}
 class Config(LearningConfig):
     run: RunConfig = RunConfig()
     data: DataConfig
+    rewards: dict[PartName, RewardConfig] = Field(
+        default_factory=dict, max_length=MAX_TASK_PARTS - 1
+    )
+    judge: JudgeConfig = JudgeConfig()
     batch: BatchConfig = BatchConfig()
     selector: Method
     """Which prompts a step gets: `name`, and that selector's settings. Default: `shuffle`."""
@@ -50,6 +57,12 @@ class Config(LearningConfig):
     @property
     def starts_engines(self) -> bool:
         return not (self.allocator.url or self.engine.url)
+
+    @property
+    def reward_functions(self) -> list[str]:
+        """What a verifier has to import for this run."""
+        of_parts = [part.function for part in self.rewards.values() if part.function]
+        return list(dict.fromkeys([*self.verifier.plugins, *of_parts]))
 
     def recipe(self) -> Recipe:
         return Recipe.of(
@@ -114,6 +127,28 @@ class Config(LearningConfig):
                 "strategy: a group of one rollout has nothing to be compared with, so nothing "
                 "would be learned; give each prompt at least 2"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _rewards_can_be_scored(self) -> Self:
+        has_judge = self.judge.url or self.verifier.url or self.allocator.url
+        for name, part in self.rewards.items():
+            if name != CORRECT and not part.kinds:
+                raise ValueError(
+                    f"rewards.{name}: give it a function, a rubric, a format or an "
+                    "overlong_buffer; only rewards.correct is the row's own task"
+                )
+            if part.rubric and not has_judge:
+                raise ValueError(f"rewards.{name}: a rubric needs [judge], with url and model")
+            if (part.overlong_buffer or 0) > self.sampling.max_tokens:
+                raise ValueError(
+                    f"rewards.{name}.overlong_buffer ({part.overlong_buffer}) exceeds "
+                    f"sampling.max_tokens ({self.sampling.max_tokens})"
+                )
+        if self.judge.second_opinion and not has_judge:
+            raise ValueError("judge.second_opinion needs judge.url and judge.model")
+        if CORRECT in self.rewards and not any(part.weight for part in self.rewards.values()):
+            raise ValueError("rewards: every weight is 0, so nothing would be learned")
         return self
 
     @model_validator(mode="after")

@@ -45,9 +45,11 @@ class BatchConfig(Strict):
     mini_batch_prompts: int | None = Field(None, ge=1)
     """Prompts in one update. Default: all of them, which lets training overlap generation."""
     success_threshold: float = 1.0
-    """A reward at or above this counts as correct."""
+    """A rollout is correct if its part `correct`, or else its reward, reaches this."""
     truncated_reward: float | None = None
     """If set, the reward of a rollout that was cut off at `sampling.max_tokens`."""
+    mask_truncated: bool = False
+    """Keep rollouts that were cut off out of the loss. Their rewards still count in the group."""
     max_error_share: float = Field(0.5, ge=0, le=1)
     """Stop if more than this share of a batch's prompts, and more than one, cannot be served."""
     deadline_s: float = Field(6 * 3600, gt=0, le=limits.MAX_DEADLINE_S)

@@ -20,9 +20,8 @@ def _has_scheme_and_host(url: str) -> str:
     return url.rstrip("/")
 
 
-Urls = Annotated[
-    list[Annotated[str, AfterValidator(_has_scheme_and_host)]], BeforeValidator(_listed)
-]
+Url = Annotated[str, AfterValidator(_has_scheme_and_host)]
+Urls = Annotated[list[Url], BeforeValidator(_listed)]
 Strings = Annotated[list[str], BeforeValidator(_listed)]
 Gpus = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_listed)]
 

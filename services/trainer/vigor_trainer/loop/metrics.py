@@ -65,7 +65,7 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "error_groups": sum(group.outcome == "error" for group in groups),
         "group_sizes": {str(size): sizes[size] for size in sorted(sizes)},
         "staleness": max((step - 1 - rollout.policy_version for rollout in every), default=0),
-        **_audit_metrics(groups, config.batch.success_threshold),
+        **_audit_metrics(groups),
     }
 
 
@@ -115,8 +115,8 @@ def _is_mixed(rollouts: Sequence[Rollout]) -> bool:
     return is_mixed([rollout.reward for rollout in rollouts])
 
 
-def _audit_metrics(groups: Sequence[Group], success_threshold: float) -> Line:
-    audit = audit_of(groups, success_threshold)
+def _audit_metrics(groups: Sequence[Group]) -> Line:
+    audit = audit_of(groups)
     if not audit.prompts:
         return {}
     return {
