@@ -7,7 +7,8 @@ from urllib.parse import quote
 from vigor_client._connection import Connection
 from vigor_client._io import AsyncIo, Io
 from vigor_client._reader import BatchResult, Reader, RewardFunction
-from vigor_client._session import POLICY_TIMEOUT_S, Session
+from vigor_client._retries import RetrySettings, log_wait
+from vigor_client._session import Session
 from vigor_client._submission import prepare, validated
 from vigor_proto import (
     Batch,
@@ -23,6 +24,7 @@ from vigor_proto import (
 from vigor_proto.policy import Engines, NewEngine
 
 DEFAULT_URL = "http://127.0.0.1:8700"
+DEFAULT_SILENCE_S = 15
 
 
 class AsyncGroupStream:
@@ -65,8 +67,11 @@ class AsyncClient:
         url: str | Sequence[str] = DEFAULT_URL,
         api_key: str | None = None,
         patience_s: float = 120,
+        silence_s: float = DEFAULT_SILENCE_S,
+        on_wait: Callable[[str], None] = log_wait,
     ) -> None:
-        self._connection = Connection(type(self)._make_io, url, api_key, patience_s)
+        settings = RetrySettings(patience_s, silence_s, on_wait)
+        self._connection = Connection(type(self)._make_io, url, api_key, settings)
         self._session = Session(self._connection)
 
     async def run(
@@ -112,10 +117,14 @@ class AsyncClient:
         await self._connection.call("DELETE", f"/v1/engines/{quote(engine_id, safe='')}")
 
     async def sleep_engines(self) -> None:
-        await self._connection.call("POST", "/v1/engines/sleep", timeout_s=POLICY_TIMEOUT_S)
+        await self._connection.call_until_done(
+            "POST", "/v1/engines/sleep", None, "the engines to sleep"
+        )
 
     async def wake_engines(self) -> None:
-        await self._connection.call("POST", "/v1/engines/wake", timeout_s=POLICY_TIMEOUT_S)
+        await self._connection.call_until_done(
+            "POST", "/v1/engines/wake", None, "the engines to wake"
+        )
 
     async def aclose(self) -> None:
         await self._connection.io.close()

@@ -2,47 +2,27 @@
 
 import json
 import os
-import random
-import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
 from vigor_client._io import Io
+from vigor_client._retries import RetryBudget, RetrySettings
 from vigor_client.errors import AllocatorError
 from vigor_proto.errors import Problem
-from vigor_proto.limits import CLIENT_KEEP_ALIVE_S
+from vigor_proto.limits import CLIENT_KEEP_ALIVE_S, MAX_DEADLINE_S
 
 _CONNECT_TIMEOUT_S = 5.0
-_LONGEST_PAUSE_S = 5.0
+_PARSED_BYTES_PER_S = 2**20
+_MOST_DOUBLINGS = 4
+_SHORTEST_SILENCE_S = 3  # An idle stream gets a ping every 2 s.
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
-
-class RetryBudget:
-    """Paces the retries of one operation, and gives up a fixed time after its first failure."""
-
-    def __init__(self, io: Io, seconds: float) -> None:
-        self._io = io
-        self._seconds = seconds
-        self.renew()
-
-    def renew(self) -> None:
-        self._first_failure: float | None = None
-        self._pause = 0.05
-
-    async def wait_or_raise(self, error: AllocatorError, asked_s: float = 0) -> None:
-        now = time.monotonic()
-        if self._first_failure is None:
-            self._first_failure = now
-        left = self._first_failure + self._seconds - now
-        if left <= 0:
-            raise AllocatorError(f"{error} (tried for {self._seconds:g} s)", error.problem)
-        # The system's generator, so that a seeded program draws the same numbers after a retry.
-        jitter = random.SystemRandom().uniform(1, 1.25)
-        await self._io.sleep(min(max(self._pause, asked_s) * jitter, left))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_S)
+Body = BaseModel | bytes | None
 
 
 class Connection:
@@ -51,68 +31,75 @@ class Connection:
         make_io: Callable[..., Io],
         url: str | Sequence[str],
         api_key: str | None,
-        patience_s: float,
+        settings: RetrySettings,
     ) -> None:
         self._urls = [_base_url(each) for each in ([url] if isinstance(url, str) else url)]
         if not self._urls:
             raise AllocatorError("give at least one allocator URL")
-        self._patience_s = patience_s
+        if not settings.silence_s >= _SHORTEST_SILENCE_S:
+            raise AllocatorError(f"silence_s must be at least {_SHORTEST_SILENCE_S}")
+        self._settings = settings
         self._headers = {"content-type": "application/json"}
         if key := api_key or os.environ.get("VIGOR_API_KEY"):
             self._headers["authorization"] = f"Bearer {key}"
-        self.url = self._urls[0]
+        self._url = self._urls[0]
         self.io = make_io(
             limits=httpx.Limits(max_connections=1024, keepalive_expiry=CLIENT_KEEP_ALIVE_S),
             # A cluster's HTTP_PROXY cannot reach this machine's own ports.
             trust_env=any(httpx.URL(each).host not in _LOOPBACK for each in self._urls),
         )
 
-    def retry_budget(self) -> RetryBudget:
-        return RetryBudget(self.io, self._patience_s)
+    def retry_budget(self, subject: str) -> RetryBudget:
+        """`subject` completes "waited 30 s for"."""
+        return RetryBudget(self.io, self._settings, subject)
 
-    def move_on_from(self, url: str) -> None:
-        """Use the replica after this one from now on."""
-        self.url = self._urls[(self._urls.index(url) + 1) % len(self._urls)]
+    async def call(self, method: str, path: str, body: Body = None) -> Any:
+        """The JSON reply. Every route is idempotent, so a lost reply is asked for again."""
+        retries = self.retry_budget(f"{method} {path}")
+        return (await self._exchange(method, path, _encoded(body), retries))[1]
 
-    async def call(
+    async def call_briefly(self, method: str, path: str) -> None:
+        """For cleaning up, which must not hold up a program that is stopping."""
+        settings = replace(self._settings, patience_s=1, silence_s=5, on_wait=lambda _: None)
+        await self._exchange(method, path, b"", RetryBudget(self.io, settings, path))
+
+    async def call_until_done(self, method: str, path: str, body: Body, subject: str) -> Any:
+        """For work that may take hours. The allocator answers 202 every few seconds meanwhile,
+        so that a frozen replica is noticed, and the key makes the repeats one operation."""
+        wait_s = int(self._settings.silence_s / 3)
+        headers = {"prefer": f"wait={wait_s}", "idempotency-key": uuid.uuid4().hex}
+        content, retries = _encoded(body), self.retry_budget(subject)
+        while True:
+            status, reply = await self._exchange(method, path, content, retries, headers)
+            if status != 202:
+                return reply
+            # An update may wait for a pinned batch, but no batch lasts longer than this.
+            if retries.waited_s > MAX_DEADLINE_S:
+                raise AllocatorError(f"waited a week for {subject}: {reply['waiting_for']}")
+            retries.note_pending(reply["waiting_for"])
+
+    async def open(
         self,
         method: str,
         path: str,
-        body: BaseModel | bytes | None = None,
-        *,
-        timeout_s: float = 120,
-        retries: RetryBudget | None = None,
-    ) -> Any:
-        """The JSON reply. Every route is idempotent, so a lost reply is asked for again."""
-        content = body.model_dump_json().encode() if isinstance(body, BaseModel) else body
-        retries = retries or self.retry_budget()
+        content: bytes,
+        retries: RetryBudget,
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[str, httpx.Response]:
+        """The replica that answered, and its successful response, whose body is still unread."""
         while True:
-            response = await self.open(method, path, content, timeout_s, retries)
-            try:
-                return json.loads(await self._read(response) or "null")
-            except httpx.TransportError as error:
-                await self.retry_after(error, retries)
-            except ValueError:
-                raise AllocatorError(f"{self.url} is not an allocator: no JSON at {path}") from None
-
-    async def open(
-        self, method: str, path: str, content: bytes | None, timeout_s: float, retries: RetryBudget
-    ) -> httpx.Response:
-        """A successful response, whose body is still to be read."""
-        timeout = httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S).as_dict()
-        while True:
-            url = self.url
+            url = self._url
             request = httpx.Request(
                 method,
                 url + path,
                 content=content,
-                headers=self._headers,
-                extensions={"timeout": timeout},
+                headers={**self._headers, **(headers or {})},
+                extensions={"timeout": self._timeout(content, retries).as_dict()},
             )
             try:
                 response = await self.io.open(request)
                 if response.is_success:
-                    return response
+                    return url, response
                 problem, is_temporary = _problem(response, await self._read(response))
             except httpx.TransportError as error:
                 await self.retry_after(error, retries, url)
@@ -122,21 +109,55 @@ class Connection:
             )
             if not is_temporary:
                 raise refusal
-            self.move_on_from(url)
+            self._move_on_from(url)
             asked = response.headers.get("retry-after", "")
             await retries.wait_or_raise(refusal, int(asked) if asked.isdecimal() else 0)
 
-    async def retry_after(self, error: Exception, retries: RetryBudget, url: str = "") -> None:
-        url = url or self.url
-        self.move_on_from(url)
+    async def retry_after(self, error: Exception, retries: RetryBudget, url: str) -> None:
+        self._move_on_from(url)
         cause = str(error) or type(error).__name__
+        if isinstance(error, httpx.TimeoutException):
+            retries.timeouts += 1
+            cause = "it does not answer"
         await retries.wait_or_raise(AllocatorError(f"cannot reach the allocator at {url}: {cause}"))
+
+    async def _exchange(
+        self,
+        method: str,
+        path: str,
+        content: bytes,
+        retries: RetryBudget,
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[int, Any]:
+        while True:
+            url, response = await self.open(method, path, content, retries, headers)
+            try:
+                return response.status_code, json.loads(await self._read(response) or "null")
+            except httpx.TransportError as error:
+                await self.retry_after(error, retries, url)
+            except ValueError:
+                raise AllocatorError(f"{url} is not an allocator: no JSON at {path}") from None
+
+    def _timeout(self, content: bytes, retries: RetryBudget) -> httpx.Timeout:
+        """Doubled each time that every replica has been silent, since they may only be busy."""
+        doublings = min(retries.timeouts // len(self._urls), _MOST_DOUBLINGS)
+        seconds = (retries.settings.silence_s + len(content) / _PARSED_BYTES_PER_S) * 2**doublings
+        return httpx.Timeout(seconds, connect=_CONNECT_TIMEOUT_S)
+
+    def _move_on_from(self, url: str) -> None:
+        """Uses the next replica from now on, unless another thread has moved on already."""
+        if url == self._url:
+            self._url = self._urls[(self._urls.index(url) + 1) % len(self._urls)]
 
     async def _read(self, response: httpx.Response) -> bytes:
         try:
             return b"".join([chunk async for chunk in self.io.chunks(response)])
         finally:
             await self.io.release(response)
+
+
+def _encoded(body: Body) -> bytes:
+    return body.model_dump_json().encode() if isinstance(body, BaseModel) else body or b""
 
 
 def _base_url(url: str) -> str:
@@ -155,7 +176,7 @@ def _problem(response: httpx.Response, body: bytes) -> tuple[Problem, bool]:
     try:
         return Problem.model_validate_json(body), status in (429, 503)
     except ValidationError:
-        # A proxy's own page.
+        # The page of a proxy or of the web server, and not the allocator's own verdict.
         detail = body[:200].decode(errors="replace")
         problem = Problem(title=response.reason_phrase, status=status, detail=detail)
-        return problem, status in (429, 502, 503, 504)
+        return problem, status in (429, 500, 502, 503, 504)

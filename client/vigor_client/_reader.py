@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from vigor_client._connection import RetryBudget
+from vigor_client._retries import RetryBudget
 from vigor_client._session import Session
 from vigor_client._submission import Submission
 from vigor_client.errors import AllocatorError, BatchFailed, BatchRestarted
@@ -19,8 +19,6 @@ from vigor_proto.stream import ExternalReward, ExternalRewards, RewardRequest
 Rewards = Sequence[float | None]
 RewardFunction = Callable[[list[RewardRequest]], Rewards | Awaitable[Rewards]]
 
-# The allocator pings every 2 s, so a longer silence means that this replica is stuck.
-_SILENCE_S = 30.0
 _MOST_ATTEMPTS = 4
 _BATCH_LOST = (404, 410)
 
@@ -47,6 +45,7 @@ class Reader:
         self._attempts = 0
         self._attempt = ""
         self._seq = 0
+        self._prompts_read: set[str] = set()
         self._scored: dict[tuple[str, int], float | None] = {}
 
     async def start(self) -> None:
@@ -58,10 +57,11 @@ class Reader:
             )
         self._attempt = (await self._session.submit(self._submission)).attempt
         self._seq = 0
+        self._prompts_read.clear()
         self._scored.clear()
 
     async def groups(self) -> AsyncGenerator[Group]:
-        retries = self._connection.retry_budget()
+        retries = self._connection.retry_budget(f"batch {self.id}")
         while self.summary is None:
             try:
                 async with contextlib.aclosing(self._read_once(retries)) as groups:
@@ -94,15 +94,13 @@ class Reader:
         """Frees the engines of a batch that nobody will read. Its deadline is the fallback."""
         if self.summary is None and self._attempt:
             self._attempt = ""
-            brief = RetryBudget(self._connection.io, 1)
             with contextlib.suppress(AllocatorError):
-                path = f"/v1/batches/{self.id}"
-                await self._connection.call("DELETE", path, timeout_s=5, retries=brief)
+                await self._connection.call_briefly("DELETE", f"/v1/batches/{self.id}")
 
     async def _read_once(self, retries: RetryBudget) -> AsyncGenerator[Group]:
         query = httpx.QueryParams(after=self._seq, attempt=self._attempt)
         path = f"/v1/batches/{self.id}/groups?{query}"
-        response = await self._connection.open("GET", path, None, _SILENCE_S, retries)
+        url, response = await self._connection.open("GET", path, b"", retries)
         pending = bytearray()
         try:
             async for chunk in self._connection.io.chunks(response):
@@ -112,12 +110,12 @@ class Reader:
                     lines, pending = (pending + whole).split(b"\n"), bytearray()
                     for group in await self._take(lines):
                         yield group
-                    retries.renew()
+                    retries.restart()
                 pending += rest
             if self.summary is None:
                 raise httpx.ReadError("the stream ended before its summary")
         except httpx.TransportError as error:
-            await self._connection.retry_after(error, retries)
+            await self._connection.retry_after(error, retries, url)
         finally:
             await self._connection.io.release(response)
 
@@ -132,7 +130,12 @@ class Reader:
         for group in groups:
             if group.seq != self._seq + 1:
                 raise AllocatorError(f"batch {self.id}: group {group.seq} followed {self._seq}")
+            if group.prompt_id in self._prompts_read:
+                # Redis lost groups that were read, and they have closed again in another order.
+                self._attempt = ""
+                raise BatchRestarted(self.id)
             self._seq = group.seq
+            self._prompts_read.add(group.prompt_id)
         if "summary" in kinds:
             self.summary = Summary.model_validate(records[kinds.index("summary")])
         return groups

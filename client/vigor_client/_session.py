@@ -5,9 +5,6 @@ from vigor_client._submission import Submission
 from vigor_client.errors import AllocatorError
 from vigor_proto import BatchProgress, Policy, PolicyUpdate
 
-# An update waits for pinned batches, and then for large models to load.
-POLICY_TIMEOUT_S = 6 * 3600
-
 
 class Session:
     def __init__(self, connection: Connection) -> None:
@@ -31,7 +28,8 @@ class Session:
         return Policy.model_validate(await self.connection.call("GET", "/v1/policy"))
 
     async def set_policy(self, update: PolicyUpdate) -> Policy:
-        reply = await self.connection.call("PUT", "/v1/policy", update, timeout_s=POLICY_TIMEOUT_S)
+        subject = f"policy version {update.version}"
+        reply = await self.connection.call_until_done("PUT", "/v1/policy", update, subject)
         self._last_update = update
         return Policy.model_validate(reply)
 

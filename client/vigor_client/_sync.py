@@ -1,11 +1,12 @@
 """The blocking client: the asynchronous one's code, run to its end on the calling thread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from vigor_client._async import DEFAULT_URL, AsyncClient, AsyncGroupStream
+from vigor_client._async import DEFAULT_SILENCE_S, DEFAULT_URL, AsyncClient, AsyncGroupStream
 from vigor_client._io import BlockingIo, finish
 from vigor_client._reader import BatchResult, RewardFunction
+from vigor_client._retries import log_wait
 from vigor_proto import (
     Batch,
     BatchProgress,
@@ -61,7 +62,8 @@ class Client:
     """Talks to an allocator, or to several replicas of one. Threads may share it.
 
     A request that fails temporarily is retried, on the next replica, for `patience_s` seconds.
-    The API key defaults to `VIGOR_API_KEY`.
+    A replica that is silent for `silence_s` has failed. During a long wait, `on_wait` is told its
+    cause now and then. The API key defaults to `VIGOR_API_KEY`.
     """
 
     def __init__(
@@ -69,8 +71,10 @@ class Client:
         url: str | Sequence[str] = DEFAULT_URL,
         api_key: str | None = None,
         patience_s: float = 120,
+        silence_s: float = DEFAULT_SILENCE_S,
+        on_wait: Callable[[str], None] = log_wait,
     ) -> None:
-        self._client = _NeverSuspends(url, api_key, patience_s)
+        self._client = _NeverSuspends(url, api_key, patience_s, silence_s, on_wait)
 
     def run(
         self, batch: Batch | Mapping[str, Any], rewards: RewardFunction | None = None

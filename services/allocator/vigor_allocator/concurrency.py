@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 _PIECE = 512
 _CANCELLED_AT_ONCE = 4096
+_TIMEOUT_TICKS = 32
 
 
 async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
@@ -70,6 +71,30 @@ async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+@contextlib.asynccontextmanager
+async def peer_timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
+    """`asyncio.timeout` for an answer from another process. This one's own lag does not count.
+
+    The time is counted in ticks, and a tick that comes late is still only one. So however busy or
+    frozen the event loop is, it gets that many turns in which to read an answer that has arrived.
+    """
+    loop, tick_s = asyncio.get_running_loop(), seconds / _TIMEOUT_TICKS
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(tick_s, tick, left - 1)
+        elif not deadline.expired():
+            deadline.reschedule(0)
+
+    async with asyncio.timeout(None) as deadline:
+        timer = loop.call_later(tick_s, tick, _TIMEOUT_TICKS - 1)
+        try:
+            yield deadline
+        finally:
+            timer.cancel()
 
 
 async def in_pieces(items: Sequence[T], size: int = _PIECE) -> AsyncIterator[Sequence[T]]:

@@ -14,6 +14,7 @@ from prometheus_client import (
 
 from vigor_proto.errors import Problem
 from vigor_service import problems
+from vigor_service.endings import AnswerAtShutdown, DiscardRefusedBody
 from vigor_service.guards import JsonRoute, LimitBody, RequireKey
 from vigor_service.settings import ServerSettings
 
@@ -41,6 +42,8 @@ def create_app(
     app.add_middleware(LimitBody, megabytes=settings.max_body_mb)
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key.get_secret_value())
+    app.add_middleware(DiscardRefusedBody)
+    app.add_middleware(AnswerAtShutdown)
     ProcessCollector(registry=registry)
     probes = api_router()
 

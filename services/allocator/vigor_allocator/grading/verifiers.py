@@ -12,6 +12,7 @@ import aiohttp
 import msgspec
 from pydantic import ValidationError
 
+from vigor_allocator.concurrency import peer_timeout
 from vigor_allocator.journal.store import Journal, JournalUnavailable
 from vigor_allocator.metrics import BatchMetrics
 from vigor_allocator.pool.backoff import backoff_s
@@ -95,7 +96,8 @@ class Verifiers:
     async def connected(self) -> AsyncIterator[None]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=CLIENT_KEEP_ALIVE_S),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_HEALTH_TIMEOUT_S),
+            # aiohttp's timeouts would count this process's lag. `watch` ends a call that hangs.
+            timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=self._headers,
         ) as self._http:
@@ -130,7 +132,7 @@ class Verifiers:
     async def _check_health(self, verifier: _VerifierState) -> None:
         # Only silence counts: one that is shutting down refuses connections, but ends its calls.
         with contextlib.suppress(aiohttp.ClientError, OSError):
-            async with asyncio.timeout(_HEALTH_TIMEOUT_S) as check:
+            async with peer_timeout(_HEALTH_TIMEOUT_S) as check:
                 await self._send("GET", f"{verifier.url}/healthz", None)
         verifier.is_silent = check.expired()
         for call in verifier.calls if verifier.is_silent else ():
@@ -157,7 +159,7 @@ class Verifiers:
 
     async def _timed_call(self, verifier: _VerifierState, items: Sequence[Item]) -> list[Verdict]:
         try:
-            async with asyncio.timeout(self._timeout_s) as call:
+            async with peer_timeout(self._timeout_s) as call:
                 verifier.calls[call] = began = time.monotonic()
                 try:
                     reply = await self._call(verifier, msgspec.json.encode({"items": items}))

@@ -2,24 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import TypeVar
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends, Response
 
 from vigor_allocator.pool import requests
 from vigor_allocator.pool.engines.detect import detect
 from vigor_allocator.pool.engines.faults import EngineFault
+from vigor_allocator.pool.perform import OperationRequest, StillPending, perform, update_or_503
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.settings import engine_url
-from vigor_allocator.pool.shared.state import (
-    EngineRecord,
-    Operation,
-    OperationOutcome,
-    PoolState,
-    engine_id,
-)
-from vigor_allocator.pool.shared.store import StoreUnavailable
+from vigor_allocator.pool.shared.state import EngineRecord, Operation, PoolState, engine_id
 from vigor_proto.policy import (
     MAX_ENGINES,
     Engine,
@@ -32,8 +25,9 @@ from vigor_proto.policy import (
 from vigor_service.app import api_router
 from vigor_service.problems import ProblemError
 
-T = TypeVar("T")
 _JOIN_WAIT_S = 2.0
+_MAY_BE_PENDING: dict[int | str, dict[str, Any]] = {202: {"model": StillPending}}
+_Asked = Annotated[OperationRequest, Depends()]
 
 
 def pool_router(pool: EnginePool) -> APIRouter:
@@ -42,7 +36,7 @@ def pool_router(pool: EnginePool) -> APIRouter:
     @router.get("/engines")
     async def list_engines() -> Engines:
         """The pool, with the reason for each engine that is out."""
-        await _update(pool, lambda _: None)
+        await update_or_503(pool.view, lambda _: None)
         return Engines(engines=_engines(pool))
 
     @router.post("/engines", status_code=201)
@@ -50,57 +44,37 @@ def pool_router(pool: EnginePool) -> APIRouter:
         """Adds an engine, which need not be up yet. It serves once it holds the policy."""
         return await _add(pool, new.url)
 
-    @router.post("/engines/sleep")
-    async def sleep_engines() -> Engines:
+    @router.post("/engines/sleep", response_model=Engines, responses=_MAY_BE_PENDING)
+    async def sleep_engines(asked: _Asked) -> Engines | Response:
         """Frees the engines' GPU memory, once the pinned batches and running requests end."""
-        await _perform(pool, Operation("sleep"))
-        return Engines(engines=_engines(pool))
+        pending = await perform(pool.view, Operation("sleep"), asked)
+        return pending or Engines(engines=_engines(pool))
 
-    @router.post("/engines/wake")
-    async def wake_engines() -> Engines:
+    @router.post("/engines/wake", response_model=Engines, responses=_MAY_BE_PENDING)
+    async def wake_engines(asked: _Asked) -> Engines | Response:
         """Wakes the engines, and checks that they kept their weights. A policy update also does."""
-        await _perform(pool, Operation("wake"))
-        return Engines(engines=_engines(pool))
+        pending = await perform(pool.view, Operation("wake"), asked)
+        return pending or Engines(engines=_engines(pool))
 
     @router.delete("/engines/{id}", status_code=204)
     async def remove_engine(id: str) -> None:
         """Removes an engine. Its running requests go to the others."""
-        if not await _update(pool, lambda state: state.remove(id)):
+        if not await update_or_503(pool.view, lambda state: state.remove(id)):
             raise ProblemError(404, f"id: there is no engine {id[:64]!r}")
 
     @router.get("/policy")
     async def get_policy() -> Policy:
         """What the engines should hold, and each one's progress."""
-        await _update(pool, lambda _: None)
+        await update_or_503(pool.view, lambda _: None)
         return _policy(pool)
 
-    @router.put("/policy")
-    async def set_policy(update: PolicyUpdate) -> Policy:
+    @router.put("/policy", response_model=Policy, responses=_MAY_BE_PENDING)
+    async def set_policy(update: PolicyUpdate, asked: _Asked) -> Policy | Response:
         """Answers once the engines hold this version. If none takes it, the old policy stays."""
-        await _perform(pool, requests.update_operation(update))
-        return _policy(pool)
+        pending = await perform(pool.view, requests.update_operation(update), asked)
+        return pending or _policy(pool)
 
     return router
-
-
-async def _update(pool: EnginePool, change: Callable[[PoolState], T]) -> T:
-    try:
-        return await pool.view.update(change)
-    except StoreUnavailable as error:
-        raise ProblemError(503, str(error), retry_after_s=1) from None
-
-
-async def _perform(pool: EnginePool, wanted: Operation) -> None:
-    view = pool.view
-    while not (id := await _update(pool, lambda state: requests.propose(state, wanted))):
-        await view.until(lambda: view.state.operation is None)
-    await view.until(lambda: not view.state.operation or view.state.operation.id != id)
-    outcome = view.state.outcomes.get(
-        id, OperationOutcome(503, "the update was lost; send it again")
-    )
-    if outcome.status != 200:
-        retry_after_s = 1 if outcome.status == 503 else None
-        raise ProblemError(outcome.status, outcome.detail, retry_after_s=retry_after_s)
 
 
 async def _add(pool: EnginePool, text: str) -> Engine:
@@ -121,7 +95,7 @@ async def _add(pool: EnginePool, text: str) -> Engine:
         state.add(url, "api")
         return state.engines[id]
 
-    record = await _update(pool, add)
+    record = await update_or_503(pool.view, add)
     if info:
         await view.until(lambda: id not in view.state.in_state("joining"), _JOIN_WAIT_S)
     return _engine(pool, id, view.state.engines.get(id, record))

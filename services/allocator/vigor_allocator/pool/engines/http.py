@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import aiohttp
 import msgspec
 
+from vigor_allocator.concurrency import peer_timeout
 from vigor_allocator.pool.engines.faults import EngineFault, http_fault
 from vigor_allocator.pool.settings import PoolSettings
 from vigor_proto.limits import CLIENT_KEEP_ALIVE_S
@@ -131,7 +132,7 @@ class Endpoint:
         self, session: aiohttp.ClientSession, path: str, data: bytes | None, timeout: float
     ) -> bytes:
         try:
-            async with asyncio.timeout(timeout):
+            async with peer_timeout(timeout):
                 return await self._send(session, path, data)
         except TimeoutError:
             raise EngineFault("timeout", f"{path} did not answer in {timeout:g} s") from None
