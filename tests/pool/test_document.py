@@ -67,7 +67,7 @@ async def test_a_stored_pool_serves_at_once_and_keeps_its_format_while_it_can(
     sim.weights, sim.label = "/w/5", "5"
     allocator = Replica(**shared)
     stored = json.dumps(with_engine(url=sim.url)).encode()
-    assert await allocator.pool.view._store.swap("", "stored", stored, None)
+    assert await allocator.pool.view._store.swap("", "stored", 1, stored, None)
     async with allocator:
         assert (await allocator.generate())[0].policy_version == 5 and not sim.calls
         for version, (fields, format) in enumerate(

@@ -18,6 +18,7 @@ from vigor_allocator.journal.store import Capacity, Journal
 from vigor_allocator.metrics import BatchMetrics
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.routes import pool_router
+from vigor_allocator.redis_checks import checked
 from vigor_allocator.redis_client import connect
 from vigor_allocator.run.owner import Services
 from vigor_allocator.scheduler import BatchScheduler
@@ -71,10 +72,15 @@ def build_app(settings: Settings) -> FastAPI:
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        connection = redis or contextlib.nullcontext()
-        async with connection, pool.running(), verifiers.connected(), scheduler.running():
-            with _rare_collections():
-                yield
+        async with contextlib.AsyncExitStack() as stack:
+            if redis and isinstance(journal, RedisJournal):
+                await stack.enter_async_context(redis)
+                await stack.enter_async_context(
+                    checked(redis, settings.namespace, journal.limit_to)
+                )
+            async with pool.running(), verifiers.connected(), scheduler.running():
+                with _rare_collections():
+                    yield
 
     async def why_unready() -> str | None:
         return scheduler.journal_failure or pool.why_unready()

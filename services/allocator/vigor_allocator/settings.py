@@ -25,7 +25,8 @@ class Settings(PoolSettings):
     verifier_timeout_s: float = Field(1800, gt=0)
     """How long one call may take on a verifier that still answers its health checks."""
     redis: SecretStr | None = None
-    """A URL such as redis://host:6379/0. Without it the journal is in this process's memory."""
+    """A URL such as redis://host:6379/0, or redis+sentinel://host:26379,other:26379/NAME. Without
+    it the journal is in this process's memory."""
     namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")] = "default"
     """Replicas with the same Redis and namespace share their batches, engines and policy."""
     lookahead: bool = True

@@ -158,7 +158,7 @@ def _progress(state: BatchState) -> BatchProgress:
         groups=state.groups,
         rollouts=state.totals.scored,
         policy_version=state.totals.policy_version,
-        waiting_for=state.totals.waiting_for if state.is_open else None,
-        error=state.error,
+        waiting_for=(state.error or state.totals.waiting_for) if state.is_open else None,
+        error=None if state.is_open else state.error,
         warnings=sampling_warnings(settings.sampling) + state.totals.warnings,
     )

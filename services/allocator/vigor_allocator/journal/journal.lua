@@ -18,6 +18,7 @@ local batch = prefix .. 'batch:' .. id
 local open, expiry, spare = prefix .. 'open', prefix .. 'expiry', prefix .. 'spare'
 local charges, users = prefix .. 'charges', prefix .. 'users'
 local LOGS = { 'events', 'groups', 'asks', 'answers' }
+local READS = { state = true, open_batches = true, read = true }
 local op = {}
 
 -- Lua prints a large number with an exponent, which Redis does not read as an integer.
@@ -37,8 +38,9 @@ local function holds(name, attempt, fence)
   return held[1] == attempt and tonumber(held[2]) == fence
 end
 
+-- The write has taken effect by now, so this must not fail. Readers and owners also poll.
 local function notify(audience)
-  redis.call('PUBLISH', prefix .. 'news', options.replica .. ' ' .. audience .. ' ' .. id)
+  redis.pcall('PUBLISH', prefix .. 'news', options.replica .. ' ' .. audience .. ' ' .. id)
 end
 
 local function used() return tonumber(redis.call('HGET', charges, 'used') or 0) end
@@ -79,6 +81,19 @@ local function make_room(size)
   end
   return true
 end
+
+-- Redis holds a script to `maxmemory` only at its first write. So this asks with a write that
+-- changes nothing, and then makes one that is always allowed. After that, leases can be renewed and
+-- batches ended and deleted, while the operations that store data refuse by themselves.
+local function check_memory()
+  local reply = redis.pcall('SET', prefix .. 'nothing', '', 'XX')
+  redis.call('DEL', prefix .. 'nothing')
+  if not (type(reply) == 'table' and reply.err and reply.err:find('OOM')) then return false end
+  for _, item in ipairs(redis.call('ZRANGE', spare, 0, 999)) do drop(item) end
+  return true
+end
+
+local is_at_maxmemory = not READS[ARGV[1]] and check_memory()
 
 -- Redis expires the keys too, so that a namespace empties after its last replica has gone.
 local function retire(item, is_spare)
@@ -127,6 +142,7 @@ end
 -- Arguments: header, totals (the field `tally`), then the name and value of each blob.
 function op.accept()
   if get('attempt') then return { 'ok', state() } end
+  if is_at_maxmemory then return { 'maxmemory', {} } end
   local missing, size = {}, 0
   for _, sha in ipairs(options.test_sets) do
     if redis.call('EXISTS', prefix .. 'tests:' .. sha) == 0 then table.insert(missing, sha) end
@@ -157,6 +173,13 @@ function op.open_batches() return redis.call('ZRANGE', open, 0, -1) end
 function op.read()
   local entries = redis.call('XRANGE', prefix .. options.log .. ':' .. id,
     int(options.after + 1), '+', 'COUNT', options.limit)
+  local is_due = tonumber(get(options.log) or 0) > options.after
+  if is_due and not (entries[1] and entries[1][1] == int(options.after + 1) .. '-1') then
+    -- Redis has evicted the log. The rest goes too, so that the batch can be submitted again.
+    redis.call('UNLINK', prefix .. options.log .. ':' .. id)
+    if is_open(id) then finish('failed', '') end
+    drop('batch:' .. id)
+  end
   for at, entry in ipairs(entries) do entries[at] = entry[2][2] end
   return { state(), entries }
 end
@@ -209,6 +232,10 @@ function op.commit()
   if not holds(id, options.attempt, options.fence) then return false end
   if options.number <= commits then return tonumber(get('size')) end
   if not is_open(id) then return false end
+  if is_at_maxmemory then
+    redis.call('HSET', batch, 'error', options.maxmemory_error)
+    return 'maxmemory'
+  end
 
   local asks = 5 + options.groups
   local blobs = asks + options.asks
@@ -223,7 +250,7 @@ function op.commit()
     bytes = bytes - redis.call('HSTRLEN', batch, ARGV[at])
     redis.call('HDEL', batch, ARGV[at])
   end
-  redis.call('HSET', batch, 'tally', ARGV[3], 'status', options.status)
+  redis.call('HSET', batch, 'tally', ARGV[3], 'status', options.status, 'error', '')
   local size = grow(bytes)
   if options.status == 'completed' then finish('completed', '') end
   if options.notify then notify('readers') end
@@ -264,6 +291,7 @@ end
 function op.put_test_set()
   local item = 'tests:' .. options.sha256
   if redis.call('EXISTS', prefix .. item) == 0 then
+    if is_at_maxmemory then return 'maxmemory' end
     drop(item)
     if not make_room(#ARGV[3]) then return false end
     redis.call('SET', prefix .. item, ARGV[3])

@@ -23,6 +23,7 @@ from vigor_allocator.journal.store import (
 from vigor_proto.batches import BatchStatus
 
 _Item = tuple[str, str]
+_SPARE_BYTES = 64 * 2**20
 
 
 @dataclass
@@ -175,6 +176,7 @@ class MemoryJournal(Journal):
     async def mark_delivered(self, batch_id: str, attempt: str) -> None:
         if self._attempt(batch_id, attempt).status not in OPEN:
             self._spare["batch", batch_id] = None
+            self._drop_old_spare_batches()
 
     async def put_test_set(self, sha256: str, body: bytes) -> None:
         if sha256 not in self._test_sets and not self._make_room(len(body)):
@@ -186,6 +188,15 @@ class MemoryJournal(Journal):
 
     async def test_set(self, sha256: str) -> bytes | None:
         return self._test_sets.get(sha256)
+
+    def _drop_old_spare_batches(self) -> None:
+        """They are seldom read twice, and a long run's would fill this process to the limit."""
+        *older, _ = (item for item in self._spare if item[0] == "batch")
+        size = sum(self._charges[item] for item in older)
+        for item in older:
+            if size > _SPARE_BYTES:
+                size -= self._charges[item]
+                self._drop(item)
 
     def _attempt(self, batch_id: str, attempt: str) -> _StoredBatch:
         batch = self._batches.get(batch_id)

@@ -1,6 +1,8 @@
 """The journal that replicas share. Its rules are in `journal.lua`, where each call is atomic."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
@@ -14,6 +16,7 @@ from vigor_allocator.journal.store import (
     Capacity,
     Commit,
     Journal,
+    JournalFull,
     JournalUnavailable,
     Lease,
     LeaseLost,
@@ -23,6 +26,9 @@ from vigor_allocator.journal.store import (
     Renewal,
 )
 from vigor_allocator.redis_client import listen, translated
+
+_log = logging.getLogger(__name__)
+_AT_MAXMEMORY = "Redis is at its maxmemory; raise that, or read or cancel other batches"
 
 
 def _flat(blobs: dict[str, bytes]) -> list[bytes | str]:
@@ -67,6 +73,13 @@ class RedisJournal(Journal):
             "lease_ms": round(capacity.lease_s * 1000),
         }
 
+    def limit_to(self, most_bytes: int) -> None:
+        """Lowers the journal's limit to what Redis has room for."""
+        if most_bytes < self.capacity.max_bytes:
+            _log.warning("Redis's maxmemory lowers --max-journal-mb to %d", most_bytes // 2**20)
+            self.capacity = replace(self.capacity, max_bytes=most_bytes)
+            self._options["max_bytes"] = most_bytes
+
     async def relay_notifications(self) -> None:
         await listen(self._redis, self._prefix + "news", self._relay)
 
@@ -95,6 +108,8 @@ class RedisJournal(Journal):
                 raise self.capacity.too_many()
             case b"no_room":
                 raise self.capacity.no_room()
+            case b"maxmemory":
+                raise JournalFull(_AT_MAXMEMORY)
         state = _state(batch.id, detail)
         assert state is not None
         return state
@@ -149,9 +164,12 @@ class RedisJournal(Journal):
             groups=len(commit.groups),
             asks=len(commit.asks),
             blobs=len(commit.blobs),
+            maxmemory_error=_AT_MAXMEMORY,
         )
         if size is None:
             raise LeaseLost
+        if size == b"maxmemory":
+            raise JournalUnavailable(_AT_MAXMEMORY)
         if commit.concerns_readers:
             self.notifier.notify("readers", lease.id)
         return int(size)
@@ -175,7 +193,10 @@ class RedisJournal(Journal):
             raise BatchGone(batch_id)
 
     async def put_test_set(self, sha256: str, body: bytes) -> None:
-        if not await self._call("put_test_set", [body], sha256=sha256):
+        stored = await self._call("put_test_set", [body], sha256=sha256)
+        if stored == b"maxmemory":
+            raise JournalFull(_AT_MAXMEMORY)
+        if not stored:
             raise self.capacity.no_room()
 
     async def test_set(self, sha256: str) -> bytes | None:

@@ -94,6 +94,7 @@ class BatchState:
     digest: str
     status: BatchStatus
     error: str | None
+    """Why it failed, or while it is open, why its commits are refused."""
     header: Header
     totals: Totals
     groups: int

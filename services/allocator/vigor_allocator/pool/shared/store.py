@@ -24,6 +24,8 @@ class StoreSnapshot(NamedTuple):
     """Of the replicas whose leases are live."""
     term: str | None
     """Set if the caller is the leader. It changes whenever the leader does."""
+    writes: int
+    """Counts the document's revisions. It falls only if Redis has lost some."""
 
 
 class MemoryStore:
@@ -32,14 +34,16 @@ class MemoryStore:
     lease_s = math.inf
 
     def __init__(self) -> None:
-        self._revision = ""
+        self._revision, self._writes = "", 0
 
     async def beat(self, report: bytes, known_revision: str, announce: bool) -> StoreSnapshot:
         # The only replica wrote every revision, so it has the document.
-        return StoreSnapshot(self._revision, b"", [report], "only")
+        return StoreSnapshot(self._revision, b"", [report], "only", self._writes)
 
-    async def swap(self, expected: str, revision: str, document: bytes, term: str | None) -> bool:
-        self._revision = revision
+    async def swap(
+        self, expected: str, revision: str, writes: int, document: bytes, term: str | None
+    ) -> bool:
+        self._revision, self._writes = revision, writes
         return True
 
     async def listen(self, changed: Callable[[], None]) -> None:
@@ -48,6 +52,10 @@ class MemoryStore:
     async def leave(self) -> None:
         pass
 
+
+# Redis holds a script to `maxmemory` only at its first write, and always allows a deletion. These
+# scripts store little, and a full Redis is emptied only by batches that can still run and end.
+_DESPITE_MAXMEMORY = "redis.call('HDEL', KEYS[1], 'nothing')"
 
 _BEAT = """
 local pool, leases, reports = KEYS[1], KEYS[2], KEYS[3]
@@ -65,24 +73,25 @@ if not (leader and redis.call('ZSCORE', leases, leader)) then
   leader, term = me, new_term
   redis.call('HSET', pool, 'leader', leader, 'term', term)
 end
-if announce == '1' then redis.call('PUBLISH', pool, me) end
+if announce == '1' then redis.pcall('PUBLISH', pool, me) end
 local document = revision and revision ~= known and redis.call('HGET', pool, 'document')
-return {revision or '', document or '', redis.call('HVALS', reports), leader == me and term or ''}
+return {revision or '', document or '', redis.call('HVALS', reports), leader == me and term or '',
+  redis.call('HGET', pool, 'writes') or 0}
 """
 
 _SWAP = """
-local me, expected, revision, document, term = unpack(ARGV)
+local me, expected, revision, writes, document, term = unpack(ARGV)
 if (redis.call('HGET', KEYS[1], 'revision') or '') ~= expected then return 0 end
 if term ~= '' and redis.call('HGET', KEYS[1], 'term') ~= term then return 0 end
-redis.call('HSET', KEYS[1], 'revision', revision, 'document', document)
-redis.call('PUBLISH', KEYS[1], me)
+redis.call('HSET', KEYS[1], 'revision', revision, 'writes', writes, 'document', document)
+redis.pcall('PUBLISH', KEYS[1], me)
 return 1
 """
 
 _LEAVE = """
 redis.call('ZREM', KEYS[2], ARGV[1])
 redis.call('HDEL', KEYS[3], ARGV[1])
-redis.call('PUBLISH', KEYS[1], ARGV[1])
+redis.pcall('PUBLISH', KEYS[1], ARGV[1])
 """
 
 
@@ -95,18 +104,25 @@ class RedisStore:
         self._redis = redis
         self._replica = replica
         self._keys = [f"vigor:{{{namespace}}}:pool{part}" for part in ("", ":leases", ":reports")]
-        self._scripts = {text: redis.register_script(text) for text in (_BEAT, _SWAP, _LEAVE)}
+        self._scripts = {
+            text: redis.register_script(_DESPITE_MAXMEMORY + text)
+            for text in (_BEAT, _SWAP, _LEAVE)
+        }
 
     async def beat(self, report: bytes, known_revision: str, announce: bool) -> StoreSnapshot:
         """Renews this replica's lease, and makes it the leader if the leader's has run out."""
-        revision, document, reports, term = await self._run(
+        revision, document, reports, term, writes = await self._run(
             _BEAT, report, known_revision, int(announce), int(self.lease_s * 1000), new_token()
         )
-        return StoreSnapshot(revision.decode(), document, reports, term.decode() or None)
+        return StoreSnapshot(
+            revision.decode(), document, reports, term.decode() or None, int(writes)
+        )
 
-    async def swap(self, expected: str, revision: str, document: bytes, term: str | None) -> bool:
+    async def swap(
+        self, expected: str, revision: str, writes: int, document: bytes, term: str | None
+    ) -> bool:
         """Stores the document, unless the revision is not `expected` or the `term` has ended."""
-        return bool(await self._run(_SWAP, expected, revision, document, term or ""))
+        return bool(await self._run(_SWAP, expected, revision, writes, document, term or ""))
 
     async def listen(self, changed: Callable[[], None]) -> None:
         """Calls `changed` when another replica swaps or announces. Never returns."""
@@ -122,5 +138,4 @@ class RedisStore:
 
     async def _run(self, script: str, *arguments: str | bytes | int) -> Any:
         with redis_client.translated(StoreUnavailable):
-            async with asyncio.timeout(self.lease_s):
-                return await self._scripts[script](self._keys, [self._replica, *arguments])
+            return await self._scripts[script](self._keys, [self._replica, *arguments])
