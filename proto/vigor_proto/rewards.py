@@ -11,8 +11,9 @@ CORRECT = "correct"
 """The name of the part that says how far a rollout solved its task."""
 
 MAX_REWARD_PARTS = 64
+LONGEST_PART_NAME = 128
 
-PartName = Annotated[str, Field(min_length=1, max_length=128)]
+PartName = Annotated[str, Field(min_length=1, max_length=LONGEST_PART_NAME)]
 
 
 def correctness_of(reward: float, parts: Mapping[str, float] | None) -> float:

@@ -46,4 +46,24 @@ def _obey(order):
         os.kill(os.getpid(), signal.SIGSEGV)
     if order == "hang":
         re.fullmatch("(a+)+", "a" * 99 + "b")  # It holds the interpreter's lock.
-    return {"score": 1} if order == "dict" else 1
+    return {"score": "high"} if order == "dict" else 1
+
+
+async def async_fragile(prompt, completions, data):
+    if "wait" in completions:
+        await asyncio.sleep(300)
+    return fragile(prompt, completions, data)
+
+
+async def meeting(prompt, completions, data):
+    """Scores only once `data["calls"]` calls are running at once, in whichever processes."""
+    folder = Path(data["folder"])
+    (folder / completions[0]).touch()
+    while len(list(folder.iterdir())) < data["calls"]:
+        await asyncio.sleep(0.2)
+    return [1]
+
+
+def endings(prompt, completions, data, token_counts, *, finish_reasons):
+    pairs = zip(token_counts, finish_reasons, strict=True)
+    return [{"tokens": count, "cut_off": reason == "length"} for count, reason in pairs]

@@ -19,7 +19,7 @@ def verifier():
         ("quit", "function", "SystemExit: giving up", "in _obey"),
         ("crash", "function", "exited with code -11", "in _obey"),
         ("hang", "timeout", "--plugin-timeout-s", "in _obey"),
-        ("dict", "function", "the dict {'score': 1} as a reward", "line"),
+        ("dict", "function", "the str 'high' as the part 'score'", "line"),
     ],
 )
 def test_only_the_completion_at_fault_gets_an_error(verifier, order, failure, cause, place):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fastapi import Request
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from vigor_proto.tasks import CodeTask
+from vigor_proto.tasks import CodeTask, single_tasks
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_service.callers import CallerLeft, while_connected
 from vigor_service.problems import ProblemError
@@ -25,7 +25,8 @@ class Admission:
         )
 
     async def verify(self, request: Request, items: Sequence[VerifyItem]) -> list[list[Verdict]]:
-        code_tasks = (item.task for item in items if isinstance(item.task, CodeTask))
+        tasks = (task for item in items for task in single_tasks(item.task))
+        code_tasks = (task for task in tasks if isinstance(task, CodeTask))
         if missing := self._verifier.code.missing_test_sets(code_tasks):
             detail = "store these test sets with PUT /v1/test-sets/{sha256}, then ask again"
             raise ProblemError(409, detail, missing_test_sets=missing)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from vigor_service.settings import Repeated, ServerSettings
 from vigor_verifier.code.settings import CodeSettings
+from vigor_verifier.judge.settings import JudgeSettings
 
 _MOST_DEFAULT_WORKERS = 16
 
@@ -15,7 +16,7 @@ def _default_workers() -> int:
     return min(cores or 1, _MOST_DEFAULT_WORKERS)
 
 
-class Settings(CodeSettings, ServerSettings):
+class Settings(JudgeSettings, CodeSettings, ServerSettings):
     model_config = ServerSettings.model_config
 
     port: int = Field(8701, ge=0, le=65535)
@@ -32,3 +33,5 @@ class Settings(CodeSettings, ServerSettings):
     """A reward function for `custom` tasks, as `module:function` or `file.py:function`."""
     plugin_timeout_s: float = Field(60, gt=0)
     """Wall time for one call of a reward function. Past it, the verdict is `error`."""
+    plugin_concurrency: int = Field(256, ge=1, le=4096)
+    """The most calls of async reward functions at once. Each call has one prompt's completions."""

@@ -1,21 +1,38 @@
-"""Hands each item to the judge of its task's type, and counts the verdicts."""
+"""Hands each item to the grader of its task's type, and counts the verdicts."""
 
 import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from vigor_proto.tasks import ChoiceTask, CodeTask, CustomTask, MathTask
+from vigor_proto.tasks import (
+    ChoiceTask,
+    CodeTask,
+    CustomTask,
+    FormatTask,
+    JudgeTask,
+    LengthTask,
+    MathTask,
+    PartsTask,
+    SingleTask,
+)
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.code.judge import CodeJudge
-from vigor_verifier.custom_judge import CustomJudge
+from vigor_verifier.functions import FunctionGrader
+from vigor_verifier.judge.judge import Judge
 from vigor_verifier.math_judge import MathJudge
+from vigor_verifier.parts import weighted_sum
 from vigor_verifier.reasoning import ANY_FORM, form_left_open, reply_in
 from vigor_verifier.settings import Settings
+from vigor_verifier.shaping import check_format, penalize_length
 from vigor_verifier.special_tokens import without_final_tokens
+
+T = TypeVar("T")
 
 _ITEM_BUCKETS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2, 10, 60, 300)
 # Characters in an item, past which reading them would hold up other requests.
@@ -40,62 +57,87 @@ class Verifier:
             "vigor_verifier_worker_restarts", "Workers replaced.", ["type"], registry=registry
         )
         self._math = MathJudge(settings, restarts.labels("math"))
-        self._custom = CustomJudge(settings, restarts.labels("custom"))
+        self._functions = FunctionGrader(settings, restarts.labels("custom"))
+        self._judge = Judge(settings, registry)
         self.code = CodeJudge(settings, settings.workers, registry)
-        self._pools = [self._math.pool, *([self._custom.pool] if settings.plugin else [])]
         self._items_at_once = 4 * max(settings.workers, settings.code_workers or 0)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            for pool in self._pools:
-                await stack.enter_async_context(pool)
-            await stack.enter_async_context(self.code)
+        async with self._math.pool, self._functions.running(), self.code, self._judge.running():
             yield
 
     async def why_unready(self) -> str | None:
-        return next((pool.failure for pool in self._pools if pool.failure), None)
+        return self._math.pool.failure or self._functions.failure
 
     async def verify(self, items: Sequence[VerifyItem]) -> list[list[Verdict]]:
-        """Works on a few items at a time, so that a large request does not hold up small ones."""
-        results: list[list[Verdict]] = [[] for _ in items]
-        waiting = ((index, item) for index, item in enumerate(items) if item.completions)
+        """Computes a few items at a time, so that a large request does not hold up small ones."""
+        computing = asyncio.Semaphore(self._items_at_once)
+        return await _all_of(self._grade_whole(item, computing) for item in items)
 
-        async def work() -> None:
-            for index, item in waiting:
-                results[index] = await self._judge_and_count(item)
+    async def _grade_whole(self, item: VerifyItem, computing: asyncio.Semaphore) -> list[Verdict]:
+        if not item.completions:
+            return []
+        if not isinstance(whole := item.task, PartsTask):
+            return await self._grade_and_count(whole, item, computing)
+        parts = whole.parts
+        by_part = await _all_of(
+            self._grade_and_count(p.task, item, computing) for p in parts.values()
+        )
+        rows = zip(*by_part, strict=True)
+        return [weighted_sum(whole, dict(zip(parts, row, strict=True))) for row in rows]
 
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(len(items), self._items_at_once)):
-                group.create_task(work())
-        return results
-
-    async def _judge_and_count(self, item: VerifyItem) -> list[Verdict]:
-        start = time.monotonic()
-        verdicts = await self._judge(item)
-        self._item_seconds.labels(item.task.type).observe(time.monotonic() - start)
+    async def _grade_and_count(
+        self, task: SingleTask, item: VerifyItem, computing: asyncio.Semaphore
+    ) -> list[Verdict]:
+        # The judge and async functions only wait, and have limits of their own.
+        waits = isinstance(task, JudgeTask) or (
+            isinstance(task, CustomTask) and self._functions.is_async(task)
+        )
+        async with contextlib.nullcontext() if waits else computing:
+            start = time.monotonic()
+            item = await _off_loop_if_long(as_judged, item.model_copy(update={"task": task}))
+            verdicts = await self._grade(task, item)
+        if isinstance(task, MathTask) and task.second_opinion:
+            verdicts = await self._judge.review(task, item, verdicts)
+        self._item_seconds.labels(task.type).observe(time.monotonic() - start)
         for label, count in collections.Counter(map(verdict_label, verdicts)).items():
-            self._verdicts.labels(item.task.type, label).inc(count)
+            self._verdicts.labels(task.type, label).inc(count)
         return verdicts
 
-    async def _judge(self, item: VerifyItem) -> list[Verdict]:
-        is_long = sum(map(len, item.completions)) > _LONG_TEXT
-        item = await asyncio.to_thread(as_judged, item) if is_long else as_judged(item)
-        match item.task:
+    async def _grade(self, task: SingleTask, item: VerifyItem) -> list[Verdict]:
+        match task:
             case MathTask() | ChoiceTask():
-                return await self._math.judge(item.task, item)
+                return await self._math.judge(task, item)
             case CodeTask():
-                return await self.code.judge(item.task, item.completions, item.finish_reasons)
+                return await self.code.judge(task, item.completions, item.finish_reasons)
             case CustomTask():
-                return await self._custom.judge(item.task, item)
+                return await self._functions.grade(task, item)
+            case JudgeTask():
+                return await self._judge.score(task, item)
+            case FormatTask():
+                return await _off_loop_if_long(partial(check_format, task), item)
+            case LengthTask():
+                return penalize_length(task, item)
+
+
+async def _all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(each) for each in work]
+    return [task.result() for task in tasks]
+
+
+async def _off_loop_if_long(read: Callable[[VerifyItem], T], item: VerifyItem) -> T:
+    is_long = sum(map(len, item.completions)) > _LONG_TEXT
+    return await asyncio.to_thread(read, item) if is_long else read(item)
 
 
 def as_judged(item: VerifyItem) -> VerifyItem:
     """The item with each completion reduced to its reply.
 
-    A reward function keeps the reasoning, since it may be scoring the tags or the length.
+    A reward function or a format check keeps the reasoning, since it may be scoring the tags.
     """
-    if isinstance(item.task, CustomTask):
+    if isinstance(item.task, CustomTask | FormatTask | LengthTask):
         texts = [without_final_tokens(text) for text in item.completions]
         return item.model_copy(update={"completions": texts})
     open_form = form_left_open(item.prompt)
@@ -113,6 +155,6 @@ def as_judged(item: VerifyItem) -> VerifyItem:
 def verdict_label(verdict: Verdict) -> str:
     if verdict.reward is None:
         return verdict.status
-    if verdict.reward >= 1:
+    if verdict.correct:
         return "correct"
     return "partial" if verdict.reward > 0 else "wrong"

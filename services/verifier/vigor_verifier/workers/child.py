@@ -7,8 +7,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
+T = TypeVar("T")
 Handler = Callable[[Any], Any]
 
 _PR_SET_PDEATHSIG = 1
@@ -20,18 +21,24 @@ class CannotStart(Exception):
 
 def serve_jobs(prepare: Callable[[Any], Handler]) -> None:
     """`prepare` takes the pool's options and returns what answers a job."""
+    handle, jobs, replies = start(prepare)
+    for line in jobs:
+        send(replies, handle(json.loads(line)))
+
+
+def start(prepare: Callable[[Any], T]) -> tuple[T, BinaryIO, BinaryIO]:
+    """Makes the handshake. Returns what `prepare` gave, and the pipes of jobs and of replies."""
     _die_with_parent()
     _write_stack_at_death(int(sys.argv[2]))
     jobs, replies = _take_pipes()
     try:
-        handle = prepare(json.loads(sys.argv[1]))
+        prepared = prepare(json.loads(sys.argv[1]))
     except CannotStart as error:
-        return _send(replies, {"failure": str(error)})
+        send(replies, {"failure": str(error)})
+        sys.exit()
     # If the parent died before `_die_with_parent`, this write fails and ends the process.
-    _send(replies, {"failure": None})
-    for line in jobs:
-        _send(replies, handle(json.loads(line)))
-    return None
+    send(replies, {"failure": None})
+    return prepared, jobs, replies
 
 
 def _die_with_parent() -> None:
@@ -56,6 +63,6 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
     return jobs, replies
 
 
-def _send(replies: BinaryIO, message: Any) -> None:
+def send(replies: BinaryIO, message: Any) -> None:
     replies.write(json.dumps(message).encode() + b"\n")
     replies.flush()

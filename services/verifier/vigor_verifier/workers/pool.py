@@ -42,7 +42,7 @@ class NoWorker(WorkerLost):
     """The job never reached a worker, so it is not at fault."""
 
 
-class _WorkerProcess:
+class WorkerProcess:
     def __init__(self, process: Process, stack_file: IO[bytes]) -> None:
         self.process = process
         self._stack_file = stack_file
@@ -54,7 +54,7 @@ class _WorkerProcess:
         with contextlib.suppress(RuntimeError):
             self.process.stdin.write(json.dumps(job).encode() + b"\n")
 
-    async def receive(self, timeout_s: float) -> Any:
+    async def receive(self, timeout_s: float | None) -> Any:
         assert self.process.stdout is not None
         try:
             async with asyncio.timeout(timeout_s):
@@ -63,17 +63,18 @@ class _WorkerProcess:
                     return json.loads(line)
                 code = await self.process.wait()
         except TimeoutError:
-            await self._terminate()
-            raise WorkerLost(f"no reply within {timeout_s:g} s", stack=self._stack()) from None
+            raise await self.end_late_job(timeout_s) from None
         raise WorkerLost(f"the worker exited with code {code}", code, self._stack())
 
-    async def _terminate(self) -> None:
+    async def end_late_job(self, timeout_s: float | None) -> WorkerLost:
+        """Ends the worker, and gives the error to raise."""
         try:
             with contextlib.suppress(ProcessLookupError, PermissionError, TimeoutError):
                 os.killpg(self.process.pid, signal.SIGTERM)
                 await asyncio.wait_for(self.process.wait(), _STACK_WAIT_S)
         finally:
             self.kill()
+        return WorkerLost(f"no reply within {timeout_s:g} s", stack=self._stack())
 
     def _stack(self) -> str:
         return os.pread(self._stack_file.fileno(), _LONGEST_STACK, 0).decode(errors="replace")
@@ -91,7 +92,7 @@ class WorkerPool:
         self._command = [sys.executable, "-P", "-m", module, json.dumps(options)]
         self._size = size
         self._restarts = restarts
-        self._idle: asyncio.Queue[_WorkerProcess] = asyncio.Queue()
+        self._idle: asyncio.Queue[WorkerProcess] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self.failure: str | None = None
         """Why the latest attempt to start a worker failed, if it did."""
@@ -125,7 +126,7 @@ class WorkerPool:
         self._idle.put_nowait(worker)
         return reply
 
-    async def _next_idle(self) -> _WorkerProcess:
+    async def _next_idle(self) -> WorkerProcess:
         try:
             async with asyncio.timeout(_QUEUE_TIMEOUT_S):
                 while (worker := await self._idle.get()).process.returncode is not None:
@@ -134,24 +135,27 @@ class WorkerPool:
             raise NoWorker(f"no worker came free within {_QUEUE_TIMEOUT_S} s") from None
         return worker
 
-    async def _reclaim(self, worker: _WorkerProcess) -> None:
+    async def _reclaim(self, worker: WorkerProcess) -> None:
         with contextlib.suppress(WorkerLost):
             await worker.receive(_ABANDONED_GRACE_S)
             self._idle.put_nowait(worker)
 
-    async def _supervise(self, worker: _WorkerProcess | None) -> None:
+    async def _supervise(self, worker: WorkerProcess | None) -> None:
         while True:
             worker = worker or await self._start_with_retry()
             self._idle.put_nowait(worker)
             try:
-                await worker.process.wait()
+                await self._until_exit(worker)
             finally:
                 worker.kill()
                 await worker.process.wait()
             self._restarts.inc()
             worker = None
 
-    async def _start_with_retry(self) -> _WorkerProcess:
+    async def _until_exit(self, worker: WorkerProcess) -> None:
+        await worker.process.wait()
+
+    async def _start_with_retry(self) -> WorkerProcess:
         while True:
             try:
                 return await self._start()
@@ -160,7 +164,7 @@ class WorkerPool:
                 _log.error(self.failure)
                 await asyncio.sleep(_RESTART_PAUSE_S)
 
-    async def _start(self) -> _WorkerProcess:
+    async def _start(self) -> WorkerProcess:
         stack_file = tempfile.TemporaryFile()  # noqa: SIM115
         process = await asyncio.create_subprocess_exec(
             *self._command,
@@ -171,7 +175,7 @@ class WorkerPool:
             limit=_LONGEST_REPLY,
             start_new_session=True,
         )
-        worker = _WorkerProcess(process, stack_file)
+        worker = WorkerProcess(process, stack_file)
         try:
             handshake = await worker.receive(_START_TIMEOUT_S)
             if handshake["failure"]:
