@@ -13,10 +13,15 @@ from tests.support.simulated_engine import LAUNCH_WEIGHTS
 VERSIONS = 8
 
 
-def expected_tokens(token_ids, seed, version):
-    weights = f"/w/{version}" if version else LAUNCH_WEIGHTS
-    draw = random.Random(f"{seed} {model.digest(token_ids)} {weights}")
-    return [int(t) for t in model.Completion(draw, 12, 0.8, 1024, 0).column("ids").split(",")]
+def weights_of(version):
+    return f"/w/{version}" if version else LAUNCH_WEIGHTS
+
+
+def expected_tokens(prompt, seed, version):
+    key, weights = model.digest(prompt), weights_of(version)
+    draw, rate = random.Random(f"{seed} {key} {weights}"), model.pass_rate(prompt)
+    completion = model.Completion(draw, 12, 0.8, 1024, rate, key, weights, ())
+    return [int(token) for token in completion.column("ids").split(",")]
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -40,6 +45,7 @@ async def test_every_rollout_comes_from_the_version_it_names(engine, replica, sh
             for index, sample in enumerate(samples):
                 wanted = expected_tokens([1, name], index, sample.policy_version)
                 assert list(sample.token_ids) == wanted
+                assert model.mislabelled_tokens(sample, weights_of) == 0
             versions = {sample.policy_version for sample in samples}
             assert len(versions) == 1 or not pinned
             seen.update(versions)

@@ -84,11 +84,11 @@ async def test_kind_model_and_context_are_detected(replay, dialect):
 
 async def test_the_sampled_tokens_and_logprobs_are_passed_on_exactly(replay, dialect):
     replay.play({"vllm": "completions_n2", "sglang": "generate_n1"}[dialect])
-    sample = await replay.api.generate(request(), 1, loaded())
-    assert (sample.text, sample.finish_reason) == ("The capital of France", "length")
-    assert list(sample.token_ids) == [504, 3575, 282, 4649]
+    sample = await replay.api.generate(request(), 1, loaded(), "id")
+    assert (sample.text, sample.ending) == ("The capital of France", "length")
+    assert list(sample.span.token_ids) == [504, 3575, 282, 4649]
     assert (
-        sample.logprobs[0]
+        sample.span.logprobs[0]
         == {"vllm": -0.18493621051311493, "sglang": -0.18494077026844025}[dialect]
     )
 
@@ -142,7 +142,6 @@ async def test_a_bad_path_is_known_for_what_it_is(replay, dialect):
         ("vllm", "token_out_of_vocabulary", "invalid", "400: Token id 60000 is out of vocabulary"),
         ("vllm", "generate_after_bad_path", "error", "500: EngineCore"),
         ("sglang", "prompt_too_long", "invalid", "1024"),
-        ("sglang", "generate_aborted", "aborted", "abort"),
         ("sglang", "generate_across_push", "stale", "'2', '3'"),
     ],
 )
@@ -150,7 +149,7 @@ async def test_what_is_not_a_rollout_is_a_fault(replay, dialect, name, cause, me
     replay.play(name, at=ROUTE[dialect])
     label = "3" if name == "generate_across_push" else "default"
     with pytest.raises(EngineFault, match=message) as raised:
-        await replay.api.generate(request(300), 1, loaded(label))
+        await replay.api.generate(request(300), 1, loaded(label), "id")
     assert raised.value.cause == cause
     assert isinstance(raised.value, UnknownToken) == (name == "token_out_of_vocabulary")
 
@@ -159,13 +158,19 @@ async def test_what_is_not_a_rollout_is_a_fault(replay, dialect, name, cause, me
 class TestSglang:
     async def test_the_end_of_sequence_token_is_kept(self, replay):
         replay.play("generate_eos_stop")
-        sample = await replay.api.generate(request(64), 1, loaded())
-        assert (sample.finish_reason, sample.token_ids[-1], len(sample.logprobs)) == ("stop", 2, 8)
+        sample = await replay.api.generate(request(64), 1, loaded(), "id")
+        assert (sample.ending, sample.span.token_ids[7:].tolist()) == ("stop_token", [2])
+
+    async def test_an_abort_keeps_all_but_the_token_that_may_have_been_eos(self, replay):
+        replay.play("generate_aborted")
+        piece = await replay.api.generate(request(300), 1, loaded(), "id")
+        assert piece.span.token_ids.tolist() == [504, 3575, 282, 4649, 314, 7042, 30, 7042]
+        assert (piece.ending, piece.span.logprobs[-1]) == ("abort", -1.6863692998886108)
 
     async def test_cancelling_aborts_that_very_request(self, replay):
         replay.play("abort")
         replay.responses["/generate"] = "hang"
-        task = asyncio.create_task(replay.api.generate(request(), 1, loaded()))
+        task = asyncio.create_task(replay.api.generate(request(), 1, loaded(), "id"))
         await eventually(lambda: replay.received)
         task.cancel()
         await eventually(lambda: len(replay.received) == 2)
@@ -208,11 +213,11 @@ async def test_the_built_in_engine_keeps_the_same_contract(connections, tiny_mod
         assert (info.kind, info.context_length, info.vocab_size) == ("builtin", 1024, 259)
         assert (await api.label(), await api.is_paused()) == ("default", False)
         token_ids = await api.tokenize(messages=QUESTION, add_generation_prompt=True)
-        before = await api.generate(request(8, token_ids), 1, loaded())
-        assert before == await api.generate(request(8, token_ids), 1, loaded())
+        before = await api.generate(request(8, token_ids), 1, loaded(), "id")
+        assert before == await api.generate(request(8, token_ids), 1, loaded(), "id")
         for bad in ([259], [5] * 1025):
             with pytest.raises(EngineFault) as raised:
-                await api.generate(request(token_ids=bad), 1, loaded())
+                await api.generate(request(token_ids=bad), 1, loaded(), "id")
             assert raised.value.cause == "invalid"
 
         await api.pause()
@@ -230,6 +235,8 @@ async def test_the_built_in_engine_keeps_the_same_contract(connections, tiny_mod
         )
 
         # The trainer's ratio is 1 only if both sides apply the temperature.
-        sample = await api.generate(request(8, token_ids, temperature=0.6), 1, loaded("1"))
-        expected = reference(pushed, [*token_ids, *sample.token_ids], 0.6)[len(token_ids) - 1 :]
-        assert list(sample.logprobs) == pytest.approx(expected, abs=1e-4)
+        sample = await api.generate(request(8, token_ids, temperature=0.6), 1, loaded("1"), "id")
+        expected = reference(pushed, [*token_ids, *sample.span.token_ids], 0.6)[
+            len(token_ids) - 1 :
+        ]
+        assert list(sample.span.logprobs) == pytest.approx(expected, abs=1e-4)

@@ -210,23 +210,6 @@ async def test_a_put_waits_for_a_started_batch_and_for_no_other(engine, replica)
     assert versions(await ahead + await late) == {1}
 
 
-async def test_without_the_pin_a_put_waits_only_for_running_requests(engine, replica, dialect):
-    sim = await engine(dialect)
-    allocator = await replica(sim)
-    session = await allocator.open(pin_policy=False)
-    prepared = await session.prepare(prompt(1))
-    sim.gate.clear()
-    running = session.start(prepared, 0)
-    await eventually(lambda: sim.running)
-    put = asyncio.create_task(allocator.put(1, "/w/1"))
-    await allocator.sees("updating", sim)
-    queued = session.start(prepared, 1)
-    assert await stays_pending(put) and not sim.calls
-    sim.gate.set()
-    await put
-    assert [(await job).policy_version for job in (running, queued)] == [0, 1]
-
-
 async def test_the_pin_of_a_batch_that_has_ended_is_swept(engine, replica):
     allocator = await replica(await engine())
     await allocator.open("abandoned")

@@ -47,6 +47,7 @@ async def test_a_push_drains_every_replica_and_is_made_once(engine, replica, sha
     sim = await engine()
     leader, other = await replica(sim, **shared), await replica(sim, **shared)
     sim.gate.clear()
+    sim.broken_routes["/abort_requests"] = 404
     batch = asyncio.create_task(other.generate(pin_policy=False))
     await eventually(lambda: sim.running)
     put = asyncio.create_task(leader.put(1, "/w/1"))

@@ -29,11 +29,15 @@ __all__ = ["ANSWER", "REAL_TIMING", "TASK", "SimulatedEngine", "pass_rate", "pro
 TASK = {"type": "math", "answer": ANSWER}
 REAL_TIMING = {"step_ms": 8, "step_ms_per_sequence": 0.04, "sigma": 0.8}
 LAUNCH_WEIGHTS = "/models/sim"
+_LOAD_ROUTES = ("/collective_rpc", "/update_weights_from_disk", "/load_lora_adapter")
 
 
 class SimulatedEngine:
     """Each entry of `faults` spoils one generation: an HTTP status, or one of `abort`, `hang`,
-    `reset`, `garbage`, `null_logprob`, `nan_logprob` and `short_logprobs`."""
+    `reset`, `garbage`, `null_logprob`, `nan_logprob` and `short_logprobs`.
+
+    Without `seeds_by_weights`, a seed gives the same tokens whatever the weights.
+    """
 
     def __init__(
         self,
@@ -43,7 +47,10 @@ class SimulatedEngine:
         sigma=0.8,
         step_ms=0,
         step_ms_per_sequence=0,
+        prefill_ms_per_token=0,
+        load_s=0,
         honours_seeds=True,
+        seeds_by_weights=True,
         pass_rate=pass_rate,
         name="sim",
         weights=LAUNCH_WEIGHTS,
@@ -55,6 +62,7 @@ class SimulatedEngine:
     ):
         self.dialect, self.name, self.context_length = dialect, name, context_length
         self.honours_seeds, self.api_key, self.host, self.port = honours_seeds, api_key, host, port
+        self.load_s, self._seeds_by_weights = load_s, seeds_by_weights
         self.faults = collections.deque()
         self.broken_routes = {}
         """A status for each path that should fail, or `hang` until it is removed."""
@@ -72,10 +80,13 @@ class SimulatedEngine:
         self.gate = asyncio.Event()
         """Clear it to hold every generation open."""
         self.gate.set()
+        self.tokens_while_held = 5
+        """What a generation has to show if it is aborted at the gate."""
         self._launch_weights, self._pass_rate = weights, pass_rate
         self._lengths = (median_tokens, sigma)
-        self._decoder = model.Decoder(step_ms, step_ms_per_sequence)
+        self._decoder = model.Decoder(step_ms, step_ms_per_sequence, prefill_ms_per_token)
         self._aborts = {}
+        """For each running request's id, a future that aborts it."""
         self._unpaused = asyncio.Event()
         self.relaunch()
 
@@ -152,6 +163,8 @@ class SimulatedEngine:
             return _error(404, "Not Found")
         if request.method == "POST" and path != "/detokenize":
             self.calls.append((path, body))
+        if self.load_s and path.endswith(_LOAD_ROUTES) and "missing" not in str(body):
+            await asyncio.sleep(self.load_s)
         reply = route(body | dict(request.query))
         return reply if isinstance(reply, web.Response) else web.json_response(reply or {})
 
@@ -177,6 +190,7 @@ class SimulatedEngine:
             "/server_info": lambda _: {
                 "vllm_config": {"model_config": {"logprobs_mode": self.logprobs_mode}}
             },
+            "/abort_requests": lambda body: self._abort(*body["request_ids"]),
             "/is_paused": lambda _: {"is_paused": not self._unpaused.is_set()},
             "/pause": lambda _: self._unpaused.clear(),
             "/resume": lambda _: self._unpaused.set(),
@@ -204,7 +218,7 @@ class SimulatedEngine:
             "/pause_generation": lambda _: self._unpaused.clear(),
             "/continue_generation": lambda _: self._unpaused.set(),
             "/flush_cache": lambda _: self._cache.clear() or web.Response(text="Cache flushed."),
-            "/abort_request": self._abort,
+            "/abort_request": lambda body: self._abort(body["rid"]),
             "/update_weights_from_disk": self._load_from_disk,
             "/release_memory_occupation": self._sleep,
             "/resume_memory_occupation": self._wake,
@@ -266,9 +280,10 @@ class SimulatedEngine:
         if self.forgets_asleep:
             self.weights = "forgotten"
 
-    def _abort(self, body):
-        if task := self._aborts.get(body["rid"]):
-            task.cancel()
+    def _abort(self, *ids):
+        for id in ids:
+            if aborted := self._aborts.pop(id, None):
+                aborted.set_result(None)
 
     async def _generate(self, request, body):
         prompt = body.get("prompt") or body["input_ids"]
@@ -287,39 +302,60 @@ class SimulatedEngine:
         if self.dialect == "vllm":
             return await self._complete(request, body, prompt, fault)
         # SGLang goes on for a while after its client has left, unless it is told to abort.
-        task = asyncio.create_task(self._complete(request, body, prompt, fault))
-        self._aborts[body["rid"]] = task
-        task.add_done_callback(lambda _: self._aborts.pop(body["rid"]))
-        return await asyncio.shield(task)
+        return await asyncio.shield(self._complete(request, body, prompt, fault))
 
     async def _complete(self, request, body, prompt, fault):
-        key, label, weights = model.digest(prompt), self.label, self._weights_for(body)
+        label, weights = self.label, self._weights_for(body)
+        completion, uncached = self._begin(body, prompt, weights)
+        id = body.get("rid") or f"cmpl-{body.get('request_id')}-0"
+        self._aborts[id] = aborted = asyncio.Future()
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            if fault == "hang" or not self.gate.is_set():
+                await self._hold(asyncio.Event() if fault == "hang" else self.gate, aborted)
+            decoded = self.tokens_while_held
+            if not aborted.done():
+                decoded = await self._decoder.decode(completion.length, uncached, aborted)
+        finally:
+            self.running -= 1
+            self._aborts.pop(id, None)
+        if aborted.done():
+            completion.abort(decoded, has_unchecked_token=self.dialect == "sglang")
+        self.counts["aborts" if aborted.done() else "generations"] += 1
+        if fault == "reset" and request.transport:
+            request.transport.abort()
+        if fault == "abort" and not aborted.done():
+            completion.abort(decoded)
+        write = _sglang_reply if self.dialect == "sglang" else _vllm_reply
+        reply = _spoil(write(completion, prompt, label), completion, fault)
+        return web.Response(body=reply.encode(), content_type="application/json")
+
+    def _begin(self, body, token_ids, weights):
+        """What it will say, and how many tokens of its prompt are not in the cache."""
+        prompt, earlier = model.split_prompt(token_ids)
+        key, uncached = model.digest(prompt), len(earlier)
         if key not in self._cache:
             self._cache[key] = (weights, self._pass_rate(prompt))
             self.counts["prefills"] += 1
+            uncached += len(prompt)
+        self.counts["prefilled_tokens"] += uncached
         cached_weights, rate = self._cache[key]
         self.counts["stale_cache_hits"] += cached_weights != weights
         self.requests.append(body | {"weights": weights})
         params = body.get("sampling_params", body)
         seed = params.get("seed", params.get("sampling_seed"))
-        draw = random.Random(f"{seed} {key} {weights}" if self.honours_seeds else None)
+        seed = f"{seed} {key} {weights if self._seeds_by_weights else ''}"
+        draw = random.Random(seed if self.honours_seeds else None)
         limit = params.get("max_tokens") or params["max_new_tokens"]
-        completion = model.Completion(draw, *self._lengths, limit, rate)
-        self.running += 1
-        self.most_running = max(self.most_running, self.running)
+        return model.Completion(draw, *self._lengths, limit, rate, key, weights, earlier), uncached
+
+    async def _hold(self, gate, aborted):
+        opened = asyncio.create_task(gate.wait())
         try:
-            await (asyncio.Future() if fault == "hang" else self.gate.wait())
-            await self._decoder.decode(completion.length)
+            await asyncio.wait([opened, aborted], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self.running -= 1
-        self.counts["generations"] += 1
-        if fault == "reset" and request.transport:
-            request.transport.abort()
-        if fault == "abort":
-            completion.finish_reason = "abort"
-        write = _sglang_reply if self.dialect == "sglang" else _vllm_reply
-        reply = _spoil(write(completion, prompt, label), completion, fault)
-        return web.Response(body=reply.encode(), content_type="application/json")
+            opened.cancel()
 
     def _scores(self, weights, prompt):
         places = list(zip(prompt[1:], prompt_logprobs(weights, prompt), strict=True))

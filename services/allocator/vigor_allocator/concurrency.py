@@ -67,7 +67,7 @@ async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
         raise interruption
 
 
-async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -94,9 +94,8 @@ def _samples(
     temperature = request.temperature if request.temperature >= _LEAST_TEMPERATURE else 0
     distribution = Distribution(temperature, request.top_k, request.top_p, request.min_p)
     seeds = [None if request.seed is None else request.seed + i for i in range(request.n)]
-    return [
-        Sample(prompt, stops, distribution, seed, request.logprobs or 0, adapter) for seed in seeds
-    ]
+    alternatives, id = request.logprobs or 0, request.request_id and f"cmpl-{request.request_id}-0"
+    return [Sample(prompt, stops, distribution, seed, alternatives, adapter, id) for seed in seeds]
 
 
 async def _score(

@@ -127,6 +127,11 @@ class BuiltinEngine:
             for sample in samples:
                 sample.finished.cancel()
 
+    async def abort(self, request_ids: Sequence[str]) -> None:
+        """Aborts every request if it is given no id."""
+        chosen = functools.partial(self.scheduler.abort, set(request_ids))
+        await self._model_thread.call(chosen if request_ids else self.scheduler.abort_all)
+
     async def score(self, tokens: Sequence[int], adapter: LoadedAdapter) -> list[tuple[float, int]]:
         def job() -> list[tuple[float, int]]:
             with adapter.applied():

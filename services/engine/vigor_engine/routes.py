@@ -33,6 +33,13 @@ async def completions(body: wire.CompletionRequest, request: Request) -> Respons
     return Response(msgspec.json.encode(reply), media_type="application/json")
 
 
+@router.post("/abort_requests")
+async def abort_requests(body: wire.AbortRequest, request: Request) -> Json:
+    """Each answers with the tokens that it has. An id that is not running is ignored."""
+    await _engine(request).abort(body.request_ids)
+    return {"status": "aborted"}
+
+
 @router.get("/v1/models")
 async def models(request: Request) -> Json:
     engine = _engine(request)

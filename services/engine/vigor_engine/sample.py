@@ -57,7 +57,9 @@ class Sample:
         seed: int | None,
         alternatives: int = 0,
         adapter: LoadedAdapter = NO_ADAPTER,
+        request_id: str | None = None,
     ) -> None:
+        self.request_id = request_id
         self.adapter = adapter
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)

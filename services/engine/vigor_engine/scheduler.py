@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import islice
 
 from vigor_engine.runner import Runner
@@ -33,6 +33,10 @@ class DecodeScheduler:
 
     def add(self, samples: Iterable[Sample]) -> None:
         self._samples |= dict.fromkeys(samples)
+
+    def abort(self, request_ids: Container[str | None]) -> None:
+        for sample in [sample for sample in self._samples if sample.request_id in request_ids]:
+            self._finish(sample, "abort")
 
     def abort_all(self) -> None:
         for sample in list(self._samples):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictInt, model_validat
 from vigor_proto.limits import MAX_ROLLOUTS_PER_PROMPT, MAX_SEQUENCE_TOKENS, MAX_STOP_STRINGS
 
 MAX_TEXT_CHARACTERS = 4 * MAX_SEQUENCE_TOKENS
+_MOST_ABORTED = 2**17
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
@@ -59,6 +60,8 @@ class CompletionRequest(BaseModel):
     """Return each token's logprob, and those of this many of the likeliest tokens."""
     prompt_logprobs: Literal[0] | None = None
     return_token_ids: bool = False
+    request_id: Name | None = None
+    """With the id `ID`, `/abort_requests` knows it as `cmpl-ID-0`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +73,11 @@ class CompletionRequest(BaseModel):
                 raise ValueError(f"{name} is not supported by the built-in engine")
         # OpenAI's clients send null for a default.
         return {k: value for k, value in body.items() if value is not None or k == "max_tokens"}
+
+
+class AbortRequest(BaseModel):
+    request_ids: list[Name] = Field([], max_length=_MOST_ABORTED)
+    """Empty for every request."""
 
 
 class TokenizeRequest(BaseModel):

@@ -3,19 +3,20 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Sequence
 
 from vigor_allocator.pool.backoff import backoff_s
 from vigor_allocator.pool.engines.faults import EngineFault, UnknownToken
 from vigor_allocator.pool.engines.http import Connections
-from vigor_allocator.pool.jobs import Job, JobQueue
-from vigor_allocator.pool.link import Link
+from vigor_allocator.pool.engines.sampling import Piece
+from vigor_allocator.pool.jobs import Job, JobQueue, Withdrawn
+from vigor_allocator.pool.link import LEAVING_S, Link
 from vigor_allocator.pool.metrics import PoolMetrics
 from vigor_allocator.pool.shared.state import PoolState, ReplicaReport
 from vigor_allocator.pool.shared.view import PoolView
 from vigor_allocator.pool.types import PoolError, PromptError
-from vigor_proto.rollout import Trajectory
 
 _log = logging.getLogger(__name__)
 _TICK_S = 0.25
@@ -26,6 +27,10 @@ _GUESS_SHARE = 7 / 8
 # How much busier than the idlest engine a prompt's own may be: a few requests, or a share.
 _AFFINITY_SLACK = 8
 _AFFINITY_SHARE = 1 / 8
+# How long after the first engine is back from an update the others' shares of the work are kept for
+# them: a second, or a share of the time that the first one took.
+_SHARES_KEPT_S = 1.0
+_SHARES_KEPT_SHARE = 1 / 4
 
 
 class Dispatcher:
@@ -40,14 +45,22 @@ class Dispatcher:
         self._metrics = metrics
         self._is_assignment_due = False
         self._logged_at = 0.0
+        self._leaving: dict[Link, tuple[str, float]] = {}
+        """Removed engines that still have requests open: the id, and when to give those up."""
+        self._updating = 0
+        self._closed_at: float | None = None
+        """When an update closed the engines, until the first of them is back."""
+        self._shares_kept_until = 0.0
 
-    async def generate(self, job: Job) -> Trajectory:
-        """Tries until it succeeds or is cancelled. Raises only `PromptError` and `PoolError`."""
+    async def generate(self, job: Job) -> Piece:
+        """Tries until an engine answers. Raises only `PromptError`, `PoolError` and `Withdrawn`."""
         for tries in itertools.count(1):
             link = await self._wait_for_engine(job)
             job.priority.started, sent_at = True, time.monotonic()
             try:
-                trajectory = await link.generate(job, job.prompt, job.seed)
+                piece = await link.generate(
+                    job, job.request, job.seed, is_interruptible=job.is_interruptible
+                )
                 break
             except EngineFault as fault:
                 self._blame(job, link, fault, sent_at)
@@ -58,7 +71,17 @@ class Dispatcher:
         for other in job.rejected_by:
             blame = EngineFault("invalid", "it rejects requests that other engines serve")
             other.breaker.fail(blame, sent_at, time.monotonic())
-        return trajectory
+        if piece.ending == "abort":
+            self._metrics.interruptions.inc()
+        return piece
+
+    def withdraw(self, job: Job) -> None:
+        """Makes `generate` end soon: with the tokens that an engine has, or with `Withdrawn`."""
+        job.is_withdrawn = True
+        if (engine := self.queue.remove(job)) and not engine.cancelled():
+            engine.set_exception(Withdrawn())
+        elif job.link:
+            job.link.interrupt([job])
 
     def promote(self, job: Job) -> None:
         """Moves a job that has become needed ahead of the guesses, if it is waiting."""
@@ -68,7 +91,7 @@ class Dispatcher:
 
     async def _wait_for_engine(self, job: Job) -> Link:
         queued_at = time.monotonic()
-        while True:
+        while not job.is_withdrawn:
             self.queue.push(job, engine := asyncio.Future[Link]())
             self._assign_soon()
             try:
@@ -77,10 +100,11 @@ class Dispatcher:
                 if not self.queue.remove(job) and job.link:
                     job.link.release(job)
                 raise
-            if link in self.ready:
+            if link in self.ready and not job.is_withdrawn:
                 self._metrics.waits[job.priority.needed].observe(time.monotonic() - queued_at)
                 return link
             link.release(job)  # Its state changed before this task woke.
+        raise Withdrawn
 
     def _blame(self, job: Job, link: Link, fault: EngineFault, sent_at: float) -> None:
         """Counts a failure against the prompt or the engine. Raises if no retry can help."""
@@ -121,8 +145,11 @@ class Dispatcher:
     def _assign(self) -> None:
         """Gives the engines' free places to the jobs that wait."""
         self._is_assignment_due = False
-        for lane in self.queue.lanes() if self.view.is_fresh else ():
-            while (job := self.queue.first(lane)) and (link := self._route(job)):
+        if not self.view.is_fresh or self.view.state.policy.is_probe:
+            return
+        share = self._share_during_update()
+        for lane in self.queue.lanes():
+            while (job := self.queue.first(lane)) and (link := self._route(job, share)):
                 if (engine := self.queue.remove(job)) and not engine.cancelled():
                     job.link = link
                     link.generating.add(job)
@@ -130,8 +157,17 @@ class Dispatcher:
             if job and not lane.rejected_by:
                 return  # Any engine would have done, so all are full.
 
-    def _route(self, job: Job) -> Link | None:
+    def _share_during_update(self) -> float:
+        """The most requests for one engine. Without this limit the first engine back from an
+        update would get every interrupted rollout, and the others would return to nothing."""
+        if not self._updating or time.monotonic() > self._shares_kept_until:
+            return math.inf
+        waiting = self.queue.size(guesses=False) + self.queue.size(guesses=True)
+        return (waiting + sum(map(_load, self.ready))) / (len(self.ready) + self._updating)
+
+    def _route(self, job: Job, share: float) -> Link | None:
         limit = self._settings.engine_concurrency * (1 if job.priority.needed else _GUESS_SHARE)
+        limit = min(limit, share)
         now = time.monotonic()
         free = [x for x in self.ready if _load(x) < limit and x.breaker.admits(_load(x), now)]
         if job.rejected_by and (others := self.untried(job.rejected_by)):
@@ -155,26 +191,47 @@ class Dispatcher:
                 await asyncio.sleep(_TICK_S)
                 for link in self.links.values():
                     link.expire(self._settings.engine_request_timeout_s)
+                self._drop_leaving(time.monotonic())
                 self._assign_soon()
         finally:
             self.follow(PoolState(), lapsed=True)
+
+    def _drop_leaving(self, now: float) -> None:
+        for link, (_, until) in list(self._leaving.items()):
+            if now >= until or not link.open:
+                link.abandon("it left the pool")
+                del self._leaving[link]
 
     def follow(self, state: PoolState, lapsed: bool) -> None:
         epochs = {id: link.engine.epoch for id, link in self.links.items()}
         if epochs != {id: engine.epoch for id, engine in state.engines.items()}:
             self.view.announce()
         for id in self.links.keys() - state.engines.keys():
-            self.links.pop(id).abandon("it left the pool")
+            (removed := self.links.pop(id)).leave()
+            self._leaving[removed] = (id, time.monotonic() + LEAVING_S)
+        if lapsed:
+            self._drop_leaving(math.inf)
         for id, engine in state.engines.items():
             if link := self.links.get(id):
                 link.follow(engine, lapsed)
             else:
                 self.links[id] = Link(engine, self._connections, self.view, self._assign_soon)
         self.ready = [link for link in self.links.values() if link.engine.state == "ready"]
+        self._time_update(len(state.in_state("updating")))
         self._assign_soon()
 
+    def _time_update(self, updating: int) -> None:
+        now = time.monotonic()
+        if updating and not self._updating:
+            self._closed_at = now
+        if self.ready and self._closed_at is not None:
+            took_s, self._closed_at = now - self._closed_at, None
+            self._shares_kept_until = now + max(_SHARES_KEPT_S, took_s * _SHARES_KEPT_SHARE)
+        self._updating = updating
+
     def report(self) -> ReplicaReport:
-        running = {id: (link.engine.epoch, len(link.open)) for id, link in self.links.items()}
+        links = {id: link for link, (id, _) in self._leaving.items() if link.open} | self.links
+        running = {id: (link.engine.epoch, len(link.open)) for id, link in links.items()}
         return ReplicaReport(running, self._settings.engine)
 
 

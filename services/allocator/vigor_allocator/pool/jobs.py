@@ -17,14 +17,26 @@ class PreparedPrompt(GenerationRequest):
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One request to an engine: a rollout, or its next piece."""
+
     prompt: PreparedPrompt
+    request: GenerationRequest
+    """The prompt itself, or its continuation."""
     seed: int
     priority: Priority
     accepted_at: float
     """When its batch was accepted."""
+    is_interruptible: bool
+    was_interrupted: bool
+    """An earlier job of its rollout was aborted."""
+    is_withdrawn: bool = False
     link: Link | None = None
     """The engine that it was last given."""
     rejected_by: tuple[Link, ...] = ()
+
+
+class Withdrawn(Exception):
+    """The job was taken back before an engine got it."""
 
 
 class Lane(NamedTuple):
@@ -54,6 +66,8 @@ class JobQueue:
     def push(self, job: Job, engine: asyncio.Future[Link]) -> None:
         lane = Lane(not job.priority.needed, job.accepted_at, job.rejected_by)
         self._lanes.setdefault(lane, OrderedDict())[job] = engine
+        if job.was_interrupted:
+            self._lanes[lane].move_to_end(job, last=False)  # It has waited its turn already.
 
     def remove(self, job: Job) -> asyncio.Future[Link] | None:
         """Returns the future that it was pushed with, if it was waiting."""

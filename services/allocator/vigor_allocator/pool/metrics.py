@@ -16,6 +16,7 @@ class PoolMetrics:
         counter = partial(Counter, namespace=NAMESPACE, registry=registry)
         seconds = partial(Histogram, namespace=NAMESPACE, registry=registry, buckets=_SECONDS)
         self.failures = counter("engine_failures", "Generations that failed, by cause", ["cause"])
+        self.interruptions = counter("interruptions", "Rollouts cut short, to go on from there")
         self.updates = counter("policy_updates", "Policy updates", ["result"])
         self.update_seconds = seconds(
             "policy_update_seconds", "A policy update's phases", ["phase"]

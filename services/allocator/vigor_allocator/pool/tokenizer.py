@@ -20,6 +20,7 @@ Source = str | list[dict[str, Any]] | None
 
 _log = logging.getLogger(__name__)
 _CALLS_AT_ONCE = 32
+_LEAD_TOKENS = 4
 # vLLM does not say which tokens are special, so an end of turn is known by its spelling:
 # `<|im_end|>`, `</s>`, `[EOS]`. A closing tag, such as `</answer>`, is part of what the model says.
 _CONTROL_TOKEN = re.compile(r"</s>|<[^\s<>/][^\s<>]{1,40}>|\[[^\s\[\]/][^\s\[\]]{1,40}[\[\]]")
@@ -34,6 +35,8 @@ class RemoteTokenizer:
         self._dispatcher = dispatcher
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._can_decode = True
+        self._has_decoded = False
+        self._lead_texts: dict[tuple[int, ...], str | None] = {}
         self._looking_up = asyncio.Lock()
         self._unread_stops = list(stop_token_ids)
         self._stop_texts: dict[int, str] = {}
@@ -59,6 +62,27 @@ class RemoteTokenizer:
                 self._can_decode = False
                 _log.warning(self.warning, extra={"cause": str(rejection)})
         return None
+
+    async def can_decode(self, sample: list[int]) -> bool:
+        """Finds out with the `sample`, the first time."""
+        async with self._looking_up:
+            if not self._has_decoded:
+                await self.decode(sample[-1:])
+                self._has_decoded = True
+        return self._can_decode
+
+    async def decode_after(self, prompt: list[int], token_ids: list[int]) -> str:
+        """The text that the tokens add to the prompt. Decoded alone, they can lose a leading
+        space. Raises `PromptError`."""
+        lead = tuple(prompt[-_LEAD_TOKENS:])
+        if lead not in self._lead_texts:
+            self._lead_texts[lead] = await self.decode(list(lead))
+        text, before = await self.decode([*lead, *token_ids]), self._lead_texts[lead] or ""
+        if text is not None and not text.startswith(before):
+            text, before = await self.decode(token_ids), ""
+        if text is None:
+            raise PromptError("its rollout was interrupted, and the engines refuse /detokenize")
+        return text.removeprefix(before)
 
     @property
     def warning(self) -> str | None:

@@ -1,6 +1,7 @@
 """What the pool needs of an engine. A new kind of engine implements `EngineApi`."""
 
 import contextlib
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -11,9 +12,8 @@ from vigor_allocator.pool.engines.faults import EngineFault
 from vigor_allocator.pool.engines.http import Endpoint, decode
 from vigor_allocator.pool.engines.info import EngineInfo
 from vigor_allocator.pool.engines.loaded import LoadedWeights
-from vigor_allocator.pool.engines.sampling import GenerationRequest, TokenId
+from vigor_allocator.pool.engines.sampling import GenerationRequest, Piece, TokenId
 from vigor_proto.policy import BroadcastGroup, TensorSpec
-from vigor_proto.rollout import Trajectory
 
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -39,6 +39,11 @@ async def list_models(endpoint: Endpoint) -> list[ModelCard]:
     return decode(await endpoint.ask("/v1/models"), _ModelList).data
 
 
+def new_request_id() -> str:
+    """All have one length, since SGLang also aborts each request whose id starts with another's."""
+    return secrets.token_hex(16)
+
+
 class EngineApi(ABC):
     """One engine's routes. `loaded.py` explains the `label`."""
 
@@ -55,9 +60,14 @@ class EngineApi(ABC):
 
     @abstractmethod
     async def generate(
-        self, request: GenerationRequest, seed: int, weights: LoadedWeights
-    ) -> Trajectory:
+        self, request: GenerationRequest, seed: int, weights: LoadedWeights, request_id: str
+    ) -> Piece:
         """Cancelling it frees the engine."""
+
+    @abstractmethod
+    async def abort(self, request_ids: list[str]) -> None:
+        """Makes these generations return the tokens that they have. It misses, and says nothing
+        of, any that the engine has not received yet."""
 
     @abstractmethod
     async def score(self, token_ids: list[int], lora: str | None) -> list[float]:

@@ -1,17 +1,18 @@
-"""What is sent for a generation, and what counts as a rollout, on every kind of engine."""
+"""What is sent for a generation, and what counts as its reply, on every kind of engine."""
 
 from array import array
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from vigor_allocator.pool.engines.faults import EngineFault
 from vigor_proto.batches import Sampling
-from vigor_proto.rollout import FinishReason, Span, Trajectory, logprob_array
+from vigor_proto.rollout import Span, logprob_array
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 # Rounding can lift a certain token just past 0. vLLM writes -9999 in place of minus infinity.
 Logprob = Annotated[float, msgspec.Meta(gt=-9999, le=0.01)]
+Ending = Literal["stop_token", "stop_string", "length", "abort"]
 
 
 class GenerationRequest(msgspec.Struct):
@@ -23,6 +24,15 @@ class GenerationRequest(msgspec.Struct):
     sampling: Sampling
     stop_texts: dict[int, str] = {}
     """The stop tokens that are part of what the model says, such as `</answer>`, and their text."""
+
+
+class Piece(msgspec.Struct):
+    """One reply of an engine: a whole rollout, or the part of it between two interruptions."""
+
+    span: Span
+    """Empty only if the request was aborted before its first token."""
+    text: str
+    ending: Ending
 
 
 def full_sampling(request: GenerationRequest) -> dict[str, Any]:
@@ -45,7 +55,7 @@ def full_sampling(request: GenerationRequest) -> dict[str, Any]:
     }
 
 
-def text_with_stop(request: GenerationRequest, text: str, stop: str | int | None) -> str:
+def _text_with_stop(request: GenerationRequest, text: str, stop: str | int | None) -> str:
     """Engines are asked to leave out what ended a rollout, as it is usually an end of turn.
 
     This puts back a stop string, or a stop token that is part of what the model says.
@@ -54,22 +64,32 @@ def text_with_stop(request: GenerationRequest, text: str, stop: str | int | None
     return text.removesuffix(ending) + ending
 
 
-def checked_trajectory(
+def checked_piece(
     request: GenerationRequest,
     token_ids: list[int],
     logprobs: list[float],
     text: str,
     finish_reason: str | None,
+    stop: str | int | None,
     version: int,
-) -> Trajectory:
-    if finish_reason not in ("stop", "length"):
-        raise EngineFault("aborted", f"the generation ended with {finish_reason!r}")
-    if not 0 < len(token_ids) == len(logprobs) <= request.max_tokens:
+) -> Piece:
+    """`stop` is the string or token that the engine says ended it. EOS may go unnamed."""
+    ending: Ending
+    match finish_reason:
+        case "stop":
+            ending = "stop_string" if isinstance(stop, str) else "stop_token"
+        case "length":
+            ending = "length"
+        case "abort":
+            ending = "abort"
+        case _:
+            raise EngineFault("aborted", f"the generation ended with {finish_reason!r}")
+    fewest = 0 if ending == "abort" else 1
+    if not fewest <= len(token_ids) == len(logprobs) <= request.max_tokens:
         raise EngineFault(
             "malformed",
             f"malformed reply: {len(token_ids)} tokens and {len(logprobs)} logprobs "
             f"for a limit of {request.max_tokens}",
         )
-    reason: FinishReason = "stop" if finish_reason == "stop" else "length"
     span = Span(array("i", token_ids), logprob_array(logprobs), version)
-    return Trajectory(spans=[span], text=text, finish_reason=reason)
+    return Piece(span, _text_with_stop(request, text, stop), ending)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import secrets
 from pathlib import Path
 
 import msgspec
 
+from vigor_allocator.concurrency import in_pieces, task_group
 from vigor_allocator.pool.engines.api import EngineApi, explained_lora_refusal
 from vigor_allocator.pool.engines.faults import EngineFault, LoadFailed
 from vigor_allocator.pool.engines.http import decode, if_served
@@ -14,17 +14,18 @@ from vigor_allocator.pool.engines.loaded import LoadedWeights
 from vigor_allocator.pool.engines.sampling import (
     GenerationRequest,
     Logprob,
+    Piece,
     TokenId,
-    checked_trajectory,
+    checked_piece,
     full_sampling,
-    text_with_stop,
 )
 from vigor_proto.policy import BroadcastGroup, TensorSpec
-from vigor_proto.rollout import Trajectory
 
 _LORA_FLAGS = (
     "--enable-lora, --lora-target-modules all and a --max-lora-rank of at least the adapter's"
 )
+_ABORTS_AT_ONCE = 32
+_MOST_TOKENS_IN_A_SPECULATIVE_STEP = 32
 # The event loop holds tasks only weakly.
 _aborts: set[asyncio.Task[None]] = set()
 
@@ -47,6 +48,7 @@ class _Meta(msgspec.Struct, gc=False):
     weight_version: str | None = None
     output_token_logprobs: list[_Sampled] = []
     weight_versions: list[_VersionRange] | None = None
+    spec_verify_ct: int = 0
 
 
 class _GenerateReply(msgspec.Struct, gc=False):
@@ -104,14 +106,12 @@ class SglangApi(EngineApi):
     prefill_adds_generation_prompt = True
 
     async def generate(
-        self, request: GenerationRequest, seed: int, weights: LoadedWeights
-    ) -> Trajectory:
-        # An abort also stops every request whose id starts with the given one: all have one length.
-        rid = secrets.token_hex(16)
+        self, request: GenerationRequest, seed: int, weights: LoadedWeights, request_id: str
+    ) -> Piece:
         params = full_sampling(request)
         params.update(max_new_tokens=request.max_tokens, sampling_seed=seed, no_stop_trim=False)
         body = {
-            "rid": rid,
+            "rid": request_id,
             "input_ids": request.token_ids,
             "sampling_params": params,
             "return_logprob": True,
@@ -121,7 +121,7 @@ class SglangApi(EngineApi):
             reply = decode(await self.endpoint.generate("/generate", body), _GenerateReply)
         except asyncio.CancelledError:
             # By itself, SGLang takes seconds to notice a closed socket.
-            _aborts.add(abort := asyncio.create_task(self._abort(rid)))
+            _aborts.add(abort := asyncio.create_task(self._abort_cancelled(request_id)))
             abort.add_done_callback(_aborts.discard)
             raise
         except EngineFault as fault:
@@ -136,20 +136,32 @@ class SglangApi(EngineApi):
             self.replies_name_label = False
         elif labels != {weights.label}:
             raise EngineFault("stale", f"it used weights {sorted(labels)}, not {weights.label!r}")
+        token_ids, finish = reply.output_ids, meta.finish_reason
         logprobs = [token.logprob for token in meta.output_token_logprobs]
-        text = text_with_stop(request, reply.text, meta.finish_reason.matched)
-        return checked_trajectory(
-            request, reply.output_ids, logprobs, text, meta.finish_reason.type, weights.version
+        if finish.type == "abort":
+            # SGLang takes one more step after an abort, and does not look in it for EOS, whose id
+            # the allocator does not know. So that step is drawn again, whatever it holds: doing so
+            # only for some tokens would change their probabilities.
+            unchecked = _MOST_TOKENS_IN_A_SPECULATIVE_STEP if meta.spec_verify_ct else 1
+            del token_ids[-unchecked:], logprobs[-unchecked:]
+        return checked_piece(
+            request, token_ids, logprobs, reply.text, finish.type, finish.matched, weights.version
         )
 
     async def detokenize(self, token_ids: list[int]) -> str:
         body = {"tokens": token_ids, "skip_special_tokens": False}
         return decode(await self.endpoint.ask("/detokenize", body), _DetokenizedText).text
 
-    async def _abort(self, rid: str) -> None:
+    async def abort(self, request_ids: list[str]) -> None:
+        async for some in in_pieces(request_ids, _ABORTS_AT_ONCE):
+            async with task_group() as calls:
+                for id in some:
+                    calls.create_task(self.endpoint.ask("/abort_request", {"rid": id}))
+
+    async def _abort_cancelled(self, request_id: str) -> None:
         # RuntimeError: the pool has stopped. The closed socket frees the engine in either case.
         with contextlib.suppress(EngineFault, RuntimeError):
-            await self.endpoint.ask("/abort_request", {"rid": rid})
+            await self.abort([request_id])
 
     async def score(self, token_ids: list[int], lora: str | None) -> list[float]:
         body = {

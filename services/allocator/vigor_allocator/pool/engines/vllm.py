@@ -11,13 +11,12 @@ from vigor_allocator.pool.engines.loaded import LoadedWeights
 from vigor_allocator.pool.engines.sampling import (
     GenerationRequest,
     Logprob,
+    Piece,
     TokenId,
-    checked_trajectory,
+    checked_piece,
     full_sampling,
-    text_with_stop,
 )
 from vigor_proto.policy import BroadcastGroup, TensorSpec
-from vigor_proto.rollout import Trajectory
 
 _LORA_FLAGS = (
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, --enable-mixed-moe-lora-format and a "
@@ -76,8 +75,8 @@ class VllmApi(EngineApi):
     _has_flushed = False
 
     async def generate(
-        self, request: GenerationRequest, seed: int, weights: LoadedWeights
-    ) -> Trajectory:
+        self, request: GenerationRequest, seed: int, weights: LoadedWeights, request_id: str
+    ) -> Piece:
         if self.info.has_raw_logprobs and request.temperature not in (0, 1):
             raise EngineFault(
                 "refused",
@@ -91,6 +90,7 @@ class VllmApi(EngineApi):
             prompt=request.token_ids,
             max_tokens=request.max_tokens,
             seed=seed,
+            request_id=request_id,
             include_stop_str_in_output=False,
             logprobs=0,
             return_token_ids=True,
@@ -102,11 +102,22 @@ class VllmApi(EngineApi):
                 raise EngineFault("stale", f"it has lost its adapter: {fault}") from None
             raise
         choice = decode(reply, _CompletionReply).choices[0]
-        logprobs = choice.logprobs.token_logprobs
-        text = text_with_stop(request, choice.text, choice.stop_reason)
-        return checked_trajectory(
-            request, choice.token_ids, logprobs, text, choice.finish_reason, weights.version
+        return checked_piece(
+            request,
+            choice.token_ids,
+            choice.logprobs.token_logprobs,
+            choice.text,
+            choice.finish_reason,
+            choice.stop_reason,
+            weights.version,
         )
+
+    async def abort(self, request_ids: list[str]) -> None:
+        if request_ids:  # An empty list would abort every request.
+            # Each of vLLM's API processes knows only its own requests. A command takes a new
+            # connection, so repeating it reaches them all in time.
+            body = {"request_ids": [f"cmpl-{id}-0" for id in request_ids]}
+            await self.endpoint.command("/abort_requests", body)
 
     async def detokenize(self, token_ids: list[int]) -> str:
         reply = await self.endpoint.ask("/detokenize", {"tokens": token_ids})

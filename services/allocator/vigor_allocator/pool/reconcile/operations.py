@@ -39,7 +39,7 @@ async def _update(engines: DrainedEngines, operation: Operation) -> OperationOut
     assert operation.weights is not None
     old, new = engines.leader.state.policy, operation.weights
     is_resumed = operation.phase == "loading"
-    # After an interruption, a new label may be the allocator's own.
+    # After a change of leader, a new label may be the allocator's own.
     is_labelled = not is_resumed and any(_was_labelled(x, new) for x in engines.connected.values())
     vocab_size = await asyncio.to_thread(configured_vocab_size, new.path)
     new = replace(new, vocab_size=vocab_size, is_labelled_by_caller=is_labelled)

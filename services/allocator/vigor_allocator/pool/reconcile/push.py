@@ -1,7 +1,13 @@
-"""Gives a new version to drained engines: which source each one gets, and in what order."""
+"""Gives a new version to drained engines: which source each one gets, and in what order.
+
+The first engine to pass its checks makes the version the policy, and each engine serves again as
+soon as it has passed. None serves the old version after that, so no rollout goes back a version.
+Engines that get a broadcast, or that the caller has updated, return together at the end.
+"""
 
 import asyncio
 
+from vigor_allocator.concurrency import task_group, wait_at_most
 from vigor_allocator.pool.engines.faults import CannotServe, EngineFault
 from vigor_allocator.pool.limits import ModelLimits
 from vigor_allocator.pool.reconcile.drained import DrainedEngines
@@ -12,10 +18,12 @@ from vigor_allocator.pool.reconcile.sources import (
     LaunchSource,
     stored_source,
 )
-from vigor_allocator.pool.shared.state import OperationOutcome, Weights
+from vigor_allocator.pool.shared.state import OperationOutcome, PoolState, Weights
 from vigor_proto.policy import Broadcast
 
 _MOST_TRIALS = 3
+# An engine refuses a bad path at once, while a real load takes seconds or minutes.
+_HEAD_START_S = 0.2
 
 
 class Push:
@@ -23,13 +31,16 @@ class Push:
         self._engines = engines
         self._weights = weights
         self._old = engines.leader.state.policy
+        self._trial_is_over = asyncio.Event()
+        self._risked: set[ManagedEngine] = set()
+        """The engines that held the old policy when they tried the new one."""
 
     async def run(self, broadcast: Broadcast | None, is_resumed: bool) -> OperationOutcome | None:
         """Returns None if some engine took the weights, and otherwise the failure."""
         # A broadcast cannot be resumed, since nothing says how far the caller got.
         to_receive = None if is_resumed else broadcast
         if refusal := self._validate(to_receive):
-            return refusal
+            return None if self._is_policy else refusal
         if to_receive:
             await self._receive(to_receive)
         if source := stored_source(self._weights):
@@ -44,8 +55,13 @@ class Push:
         return self._engines.failure(422, detail, may_retry=not broadcast)
 
     @property
+    def _is_policy(self) -> bool:
+        """Whether an engine has been let back in with the weights, perhaps by an earlier leader."""
+        return self._engines.leader.state.policy.id == self._weights.id
+
+    @property
     def _is_taken(self) -> bool:
-        return bool(self._engines.holding(self._weights))
+        return self._is_policy or bool(self._engines.holding(self._weights))
 
     def _remaining(self) -> list[ManagedEngine]:
         return [x for x in self._engines.without_fault() if not x.holds(self._weights)]
@@ -89,36 +105,74 @@ class Push:
         await self._engines.converge(self._remaining(), self._weights, DeclaredSource())
 
     async def _load(self, source: WeightSource) -> None:
-        """A bad path must not cost the whole pool. So engines that hold the old policy try it one
-        at a time, until some engine has shown that the path is good."""
-        nothing_to_lose = [x for x in self._remaining() if not x.holds(self._old)]
-        await self._engines.converge(nothing_to_lose, self._weights, source)
+        """A bad path must not cost the whole pool. So it is tried first on the engines that have no
+        weights to lose, and then on one at a time, until it seems to be good."""
         # vLLM goes last, since a bad path leaves it without weights.
-        candidates = sorted(self._remaining(), key=lambda x: x.api.info.kind == "vllm")
-        for engine in candidates[:_MOST_TRIALS]:
-            if self._is_taken or not await self._try_on(engine, source):
-                break
-        if self._is_taken:
-            await self._engines.converge(self._remaining(), self._weights, source)
+        waiting = sorted(self._remaining(), key=lambda x: x.api.info.kind == "vllm")
+        nothing_to_lose = [x for x in waiting if not x.holds(self._old)]
+        at_risk = [x for x in waiting if x.holds(self._old)]
+        # Where every load can be undone, one that has not failed at once is reason enough.
+        can_undo = all(map(self._way_back, at_risk)) and not self._weights.is_probe
+        head_start_s = _HEAD_START_S if can_undo else None
+        async with task_group() as loads:
+            for trial in filter(None, [nothing_to_lose, *([x] for x in at_risk[:_MOST_TRIALS])]):
+                if self._is_taken:
+                    break
+                waiting = [x for x in waiting if x not in trial]
+                self._trial_is_over.clear()
+                trying = loads.create_task(self._try_on(trial, source))
+                await wait_at_most(self._trial_is_over, head_start_s)
+                if self._is_taken or not trying.done():
+                    break
+                if not await self._undo(trial):
+                    return
+            else:
+                return
+            for engine in waiting:
+                loads.create_task(self._give(engine, source))
+        if not self._is_taken:
+            await self._undo(list(self._risked))
 
-    async def _try_on(self, engine: ManagedEngine, source: WeightSource) -> bool:
-        """Loads one engine, and rolls it back if that fails. Returns whether to risk another."""
+    async def _try_on(self, engines: list[ManagedEngine], source: WeightSource) -> None:
+        await asyncio.gather(*(self._give(engine, source) for engine in engines))
+        self._trial_is_over.set()
+
+    async def _give(self, engine: ManagedEngine, source: WeightSource) -> None:
+        """Loads one engine and lets it back in, or notes its fault."""
         try:
-            # The caller checks its weights, so check the rollback too.
-            if self._weights.canary and not self._old.canary:
-                await engine.take_fingerprint(self._weights.canary.token_ids)
+            if engine.holds(self._old) and not self._is_taken:
+                self._risked.add(engine)
+                # The caller checks its weights, so check a rollback too.
+                if self._weights.canary and not self._old.canary:
+                    await engine.take_fingerprint(self._weights.canary.token_ids)
             await engine.converge(self._weights, source)
         except EngineFault as fault:
             self._engines.faults[engine.id] = fault
-            if not fault.is_silence and not engine.holds(self._old):
-                return await self._roll_back(engine, fault)
-        return True
+            return
+
+        def change(state: PoolState) -> None:
+            state.policy, state.asleep = self._weights, False
+            state.admit(engine.id)
+
+        await self._engines.leader.update(change)
+        self._trial_is_over.set()
+
+    async def _undo(self, engines: list[ManagedEngine]) -> bool:
+        """Rolls back those that a failed load has left without the old policy. Returns whether to
+        risk another."""
+        faults = self._engines.faults
+        damaged = [x for x in engines if x in self._risked and not x.holds(self._old)]
+        self._risked.difference_update(engines)
+        answering = [x for x in damaged if not faults[x.id].is_silence]
+        return all(await asyncio.gather(*(self._roll_back(x, faults[x.id]) for x in answering)))
+
+    def _way_back(self, engine: ManagedEngine) -> WeightSource | None:
+        if self._old.origin == "launch" and engine.api.info.root:
+            return LaunchSource()
+        return stored_source(self._old)
 
     async def _roll_back(self, engine: ManagedEngine, failed_load: EngineFault) -> bool:
-        source: WeightSource | None = stored_source(self._old)
-        if self._old.origin == "launch" and engine.api.info.root:
-            source = LaunchSource()
-        if source is None:
+        if (source := self._way_back(engine)) is None:
             return False
         try:
             await engine.converge(self._old, source)

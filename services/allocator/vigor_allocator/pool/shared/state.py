@@ -184,6 +184,12 @@ class PoolState(msgspec.Struct):
         for id in self.engines.keys() & ids:
             self.engines[id].move("asleep")
 
+    def is_changing(self) -> bool:
+        """Whether an operation is pending, other than an update whose version is the policy already
+        and that only waits for its slower engines."""
+        weights = self.operation and self.operation.weights
+        return self.operation is not None and not (weights and weights.id == self.policy.id)
+
     def may_drain(self) -> bool:
         """Whether the operation has no more batches to wait for."""
         operation = self.operation
@@ -202,7 +208,7 @@ class PoolState(msgspec.Struct):
             return None
         if operation.phase == "waiting":
             operation.phase = "draining"
-        if operation.stops_generation:
+        if operation.stops_generation and self.is_changing():
             for engine in self.in_state("ready", "asleep").values():
                 engine.move("updating")
         return operation
