@@ -11,9 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.allocators import allocator, batch_of, eventually
+from tests.support.allocators import allocator, batch_of, eventually, uniform
 from tests.support.processes import ROOT
 from vigor_allocator.journal.records import FORMAT
+from vigor_allocator.pool.shared.state import engine_id
 from vigor_allocator.redis_client import connect
 from vigor_client import AsyncClient
 
@@ -53,7 +54,7 @@ async def dump(shared):
     return commands
 
 
-async def record(flags, shared, verifier):
+async def record(flags, shared, engine, verifier):
     async with allocator(**flags, **shared, lookahead=False) as api:
         await api.submit(batch := half_external_batch())
         await api.until(lambda progress: progress["rollouts"] == 6)
@@ -66,6 +67,11 @@ async def record(flags, shared, verifier):
             groups += [line] if line["type"] == "group" else []
             if len(groups) == 3:
                 await lines.aclose()
+        engine.gate.clear()
+        await api.submit(batch_of(1, "interrupted", strategy=uniform(1), pin_policy=False))
+        await eventually(lambda: engine.running)
+        await api.delete(f"/v1/engines/{engine_id(engine.url)}")
+        await eventually(lambda: api.metric("interruptions_total"))
     stored = {"at": time.time(), "batch": batch, "groups": groups, "redis": await dump(shared)}
     (FOLDER / f"format-{FORMAT}.json").write_text(json.dumps(stored) + "\n")
 
@@ -75,7 +81,7 @@ async def test_a_stored_batch_is_read_and_finished(
     version, start, flags, shared, engine, verifier, monkeypatch
 ):
     if os.environ.get("VIGOR_TEST_RECORD") and version == FORMAT:
-        await record(flags, shared, verifier)
+        await record(flags, shared, engine, verifier)
         pytest.skip("recorded")
     stored = json.loads((FOLDER / f"format-{version}.json").read_text())
     async with connect(shared["redis"]) as redis:
@@ -97,4 +103,7 @@ async def test_a_stored_batch_is_read_and_finished(
             assert before.items() <= after.items()
     assert len(result.groups[0].rollouts) == 30
     assert result.summary.rollouts == 40
-    assert len(engine.requests) == 8 + 16
+    if version >= 2:
+        [rollout] = (await api.read("interrupted"))[0][0]["rollouts"]
+        assert [1, 2, *rollout["token_ids"][:5]] in [each["prompt"] for each in engine.requests]
+    assert len(engine.requests) == 8 + 16 + (version >= 2)

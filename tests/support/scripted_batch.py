@@ -70,7 +70,7 @@ class ScriptedPool:
     async def prepare(self, source, token_ids, temperature):
         return SimpleNamespace(token_ids=token_ids)
 
-    async def generate(self, prepared, seed, priority):
+    async def generate(self, prepared, seed, priority, **_):
         self._queue.append((priority, place := asyncio.Future()))
         place.get_loop().call_soon(self._assign)
         priority.when_needed(lambda: self.needed_generations.add(place))

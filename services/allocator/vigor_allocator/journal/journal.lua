@@ -194,6 +194,8 @@ function op.claim()
     drop('batch:' .. id)
   end
   if not format or tonumber(format) > options.format then return false end
+  -- The new owner writes in its own format, which an older replica must not misread.
+  redis.call('HSET', batch, 'format', options.format)
   redis.call('ZADD', open, int(now + options.lease_ms), id)
   return { get('attempt'), redis.call('HINCRBY', batch, 'fence', 1), tonumber(get('events')) }
 end

@@ -2,6 +2,9 @@
 
 Records are MessagePack arrays, so a new field goes last and has a default. Any other change
 raises `FORMAT`. Arrays of numbers are little-endian, as every supported machine is.
+
+Format 2 added the pieces of unfinished rollouts, and rollouts of several spans, sampled or context.
+A batch of format 1 is a valid one of format 2, and becomes one when it is claimed.
 """
 
 from array import array
@@ -10,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from vigor_proto.rollout import FinishReason, Outline, Trajectory, cut
+from vigor_proto.rollout import FinishReason, Outline, Span, Trajectory, cut
 from vigor_proto.stream import Outcome
 
-FORMAT = 1
+FORMAT = 2
 
 encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.decode
 
@@ -86,8 +89,13 @@ class _StoredTrajectory(Record):
     policy_version: int
     newest_policy_version: int
     outline: Outline = []
-    """Empty for one sampled span. Writing context spans must raise `FORMAT`, since a reader that
-    does not know this field would have them trained on."""
+    """Empty for one sampled span."""
+
+
+class _StoredSpan(Record):
+    tokens: bytes
+    logprobs: bytes
+    policy_version: int | None
 
 
 class Generated(Record, gc=False):
@@ -121,6 +129,8 @@ class Events(Record):
     generated: list[Generated]
     scores: list[Score]
     faults: list[Fault]
+    pieces: list[tuple[int, int]] = []
+    """The prompt and index of each slot that gained a piece. They come before all else here."""
 
 
 class GroupMember(Record, gc=False):
@@ -172,6 +182,11 @@ def rollout_blob(prompt: int, index: int) -> str:
     return f"r:{prompt}:{index}"
 
 
+def piece_blob(prompt: int, index: int, piece: int) -> str:
+    """One span of an unfinished rollout. It is deleted when the slot has its rollout, or ends."""
+    return f"s:{prompt}:{index}:{piece}"
+
+
 def ask_blob(prompt_id: str, index: int) -> str:
     return f"a:{index}:{prompt_id}"
 
@@ -183,6 +198,21 @@ def pack_tokens(token_ids: Sequence[int]) -> bytes:
 
 def unpack_tokens(packed: bytes) -> list[int]:
     return array("i", packed).tolist()
+
+
+def encode_span(span: Span) -> bytes:
+    stored = _StoredSpan(span.token_ids.tobytes(), span.logprobs.tobytes(), span.policy_version)
+    return encode(stored)
+
+
+def decode_span(blob: bytes) -> Span:
+    stored = decode(blob, type=_StoredSpan)
+    return Span(*_arrays(stored), stored.policy_version)
+
+
+def _arrays(stored: _StoredSpan | _StoredTrajectory) -> "tuple[array[int], array[float]]":
+    typecode = "f" if len(stored.logprobs) == len(stored.tokens) else "d"
+    return array("i", stored.tokens), array(typecode, stored.logprobs)
 
 
 def encode_trajectory(trajectory: Trajectory) -> bytes:
@@ -202,7 +232,6 @@ def encode_trajectory(trajectory: Trajectory) -> bytes:
 
 def decode_trajectory(blob: bytes) -> Trajectory:
     stored = decode(blob, type=_StoredTrajectory)
-    token_ids = array("i", stored.tokens)
-    logprobs = array("f" if len(stored.logprobs) == len(stored.tokens) else "d", stored.logprobs)
+    token_ids, logprobs = _arrays(stored)
     spans = cut(token_ids, logprobs, stored.outline or [(len(token_ids), stored.policy_version)])
     return Trajectory(spans=spans, text=stored.text, finish_reason=stored.finish_reason)

@@ -1,5 +1,6 @@
 """Reads a batch back from the journal. A new batch and an orphaned one start the same way."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,7 @@ from vigor_allocator.concurrency import by_weight, in_pieces
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Fault, Generated, Score, StoredPrompt, StoredTask
 from vigor_allocator.journal.store import BatchGone, Journal, Lease, Log
-from vigor_proto.rollout import Trajectory
+from vigor_proto.rollout import Span, Trajectory
 
 _PAGE = 64
 _BYTES_AT_ONCE = 2**17
@@ -16,7 +17,7 @@ _BYTES_AT_ONCE = 2**17
 
 @dataclass(slots=True)
 class PromptState:
-    """A prompt, and what the journal has of its slots, but for their tokens.
+    """A prompt, and what the journal has of its slots, but for its finished rollouts' tokens.
 
     Once it has been recovered, only the batch's `Writer` changes it.
     """
@@ -28,6 +29,8 @@ class PromptState:
     task: StoredTask
     generated: dict[int, Generated] = field(default_factory=dict)
     results: dict[int | None, Score | Fault] = field(default_factory=dict)
+    pieces: dict[int, list[Span]] = field(default_factory=dict)
+    """The tokens so far of each slot that was interrupted and has not finished."""
     closed: bool = False
     error: str | None = None
     """Why no engine can serve it, once that is known."""
@@ -42,8 +45,10 @@ async def recover(journal: Journal, lease: Lease, count: int) -> list[PromptStat
             stored = records.decode(prompt, type=StoredPrompt)
             stored_task = records.decode(task, type=StoredTask)
             prompts.append(PromptState(number, stored, len(prompt), stored_task))
+    pieces: Counter[tuple[int, int]] = Counter()
     async for entry in _entries(journal, lease, "events"):
         events = records.decode(entry, type=records.Events)
+        pieces.update(events.pieces)
         for generated in events.generated:
             prompts[generated.prompt].generated[generated.index] = generated
         results: list[Score | Fault] = [*events.scores, *events.faults]
@@ -51,7 +56,23 @@ async def recover(journal: Journal, lease: Lease, count: int) -> list[PromptStat
             prompts[result.prompt].results[result.index] = result
     async for entry in _entries(journal, lease, "groups"):
         prompts[records.decode(entry, type=records.StoredGroup).prompt].closed = True
+    await _read_pieces(journal, lease, prompts, pieces)
     return prompts
+
+
+async def _read_pieces(
+    journal: Journal, lease: Lease, prompts: Sequence[PromptState], counts: Counter[tuple[int, int]]
+) -> None:
+    wanted = [
+        (number, index, piece)
+        for (number, index), count in counts.items()
+        if not ((p := prompts[number]).closed or index in p.generated or index in p.results)
+        for piece in range(count)
+    ]
+    async for page in in_pieces(wanted, _PAGE):
+        blobs = await _required_blobs(journal, lease, [records.piece_blob(*each) for each in page])
+        for (number, index, _), blob in zip(page, blobs, strict=True):
+            prompts[number].pieces.setdefault(index, []).append(records.decode_span(blob))
 
 
 async def ungraded_rollouts(

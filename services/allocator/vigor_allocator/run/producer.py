@@ -1,6 +1,7 @@
 """What makes a slot's rollout."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import msgspec
@@ -28,7 +29,7 @@ class Producer(Protocol):
 
 
 class SingleTurn:
-    """A rollout is one reply of an engine to the prompt."""
+    """A rollout is the policy's one reply to the prompt, in as many pieces as it takes."""
 
     def __init__(self, settings: BatchSettings, session: PoolSession, writer: Writer) -> None:
         self._settings = settings
@@ -40,7 +41,13 @@ class SingleTurn:
         if prompt.error:
             raise PromptError(prompt.error)
         seed = slot_seed(self._settings.seed, self._settings.step, prompt.stored.id, index)
-        return await self._session.generate(self._prepared[prompt.number], seed, priority)
+        return await self._session.generate(
+            self._prepared[prompt.number],
+            seed,
+            priority,
+            earlier=prompt.pieces.get(index, ()),
+            on_piece=partial(self._writer.interrupted, prompt, index),
+        )
 
     async def prepare(self, prompts: Sequence[PromptState]) -> None:
         """Checks the open prompts, and tokenizes those that came as text or messages."""

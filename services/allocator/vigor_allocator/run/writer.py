@@ -16,7 +16,7 @@ from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.journal.store import Commit, Journal, JournalUnavailable, Lease
 from vigor_allocator.metrics import BatchMetrics
 from vigor_core import ClosedGroup
-from vigor_proto.rollout import Trajectory
+from vigor_proto.rollout import Span, Trajectory
 
 _log = logging.getLogger(__name__)
 
@@ -63,12 +63,21 @@ class Writer:
         if self.totals.started_at is None and not prompt.results:
             self.graded(prompt, Fault(prompt.number, None, error))
 
+    def interrupted(self, prompt: PromptState, index: int, piece: Span) -> None:
+        earlier = prompt.pieces.setdefault(index, [])
+        blob = records.encode_span(piece)
+        self._commit.blobs[records.piece_blob(prompt.number, index, len(earlier))] = blob
+        self._events.pieces.append((prompt.number, index))
+        earlier.append(piece)
+        self._added(len(blob))
+
     def generated(
         self, prompt: PromptState, index: int, trajectory: Trajectory, *, asks_caller: bool
     ) -> None:
         blob = records.encode_trajectory(trajectory)
         prompt.generated[index] = Generated(prompt.number, index, trajectory.length, len(blob))
         self._commit.blobs[records.rollout_blob(prompt.number, index)] = blob
+        self._delete_pieces(prompt, index)
         self._events.generated.append(prompt.generated[index])
         self.totals.policy_version = trajectory.newest_policy_version
         if asks_caller:
@@ -92,6 +101,7 @@ class Writer:
         self._commit.groups.append(entry := encode(_stored_group(prompt, group)))
         unused = [index for index in prompt.generated if index >= len(group.rewards)]
         self._commit.deleted += [records.rollout_blob(prompt.number, index) for index in unused]
+        self._delete_pieces(prompt, *prompt.pieces)
         self.totals.grouped += group.audit.count(False)
         self.totals.audited += group.audit.count(True)
         self.totals.discarded += discarded
@@ -131,6 +141,11 @@ class Writer:
                 self._journal.capacity.require_fits(size)
         if not self._records:
             self._changed.clear()
+
+    def _delete_pieces(self, prompt: PromptState, *indices: int) -> None:
+        for index in indices:
+            for piece in range(len(prompt.pieces.pop(index, ()))):
+                self._commit.deleted.append(records.piece_blob(prompt.number, index, piece))
 
     def _added(self, size: int = 0) -> None:
         self._bytes += size
