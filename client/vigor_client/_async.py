@@ -9,7 +9,7 @@ from vigor_client._io import AsyncIo, Io
 from vigor_client._reader import BatchResult, Reader, RewardFunction
 from vigor_client._retries import RetrySettings, log_wait
 from vigor_client._session import Session
-from vigor_client._submission import prepare, validated
+from vigor_client._submission import Submission, prepare, validated
 from vigor_proto import (
     Batch,
     BatchProgress,
@@ -21,7 +21,7 @@ from vigor_proto import (
     PolicyUpdate,
     Summary,
 )
-from vigor_proto.policy import Engines, NewEngine
+from vigor_proto.policy import Engines, LeaseRequest, NewEngine
 
 DEFAULT_URL = "http://127.0.0.1:8700"
 DEFAULT_SILENCE_S = 15
@@ -77,17 +77,20 @@ class AsyncClient:
     async def run(
         self, batch: Batch | Mapping[str, Any], rewards: RewardFunction | None = None
     ) -> BatchResult:
-        return await Reader(self._session, prepare(batch), rewards).collect()
+        return await Reader(self._session, self._prepare(batch), rewards).collect()
 
     async def stream(
         self, batch: Batch | Mapping[str, Any], rewards: RewardFunction | None = None
     ) -> AsyncGroupStream:
-        reader = Reader(self._session, prepare(batch), rewards)
+        reader = Reader(self._session, self._prepare(batch), rewards)
         await reader.start()
         return AsyncGroupStream(reader)
 
     async def submit(self, batch: Batch | Mapping[str, Any]) -> BatchProgress:
-        return await self._session.submit(prepare(batch))
+        return await self._session.submit(self._prepare(batch))
+
+    def _prepare(self, batch: Batch | Mapping[str, Any]) -> Submission:
+        return prepare(batch, self._session.run)
 
     async def progress(self, batch_id: str) -> BatchProgress:
         path = f"/v1/batches/{quote(batch_id, safe='')}"
@@ -105,6 +108,12 @@ class AsyncClient:
 
     async def set_policy(self, update: PolicyUpdate | Mapping[str, Any]) -> Policy:
         return await self._session.set_policy(validated(PolicyUpdate, update))
+
+    async def begin_run(self, run: str, owner: str | None = None) -> None:
+        await self._session.begin_run(validated(LeaseRequest, {"run": run, "owner": owner}))
+
+    async def end_run(self) -> None:
+        await self._session.end_run()
 
     async def engines(self) -> list[Engine]:
         return Engines.model_validate(await self._connection.call("GET", "/v1/engines")).engines
@@ -127,6 +136,7 @@ class AsyncClient:
         )
 
     async def aclose(self) -> None:
+        await self.end_run()
         await self._connection.io.close()
 
     async def __aenter__(self) -> Self:

@@ -1,16 +1,17 @@
 """Requests that outlast a restart: retried with back-off, on the next replica."""
 
+import copy
 import json
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from vigor_client._io import Io
+from vigor_client._io import BlockingIo, Io
 from vigor_client._retries import RetryBudget, RetrySettings
 from vigor_client.errors import AllocatorError
 from vigor_proto.errors import Problem
@@ -43,11 +44,21 @@ class Connection:
         if key := api_key or os.environ.get("VIGOR_API_KEY"):
             self._headers["authorization"] = f"Bearer {key}"
         self._url = self._urls[0]
-        self.io = make_io(
+        self.io = self._open_io(make_io)
+
+    def _open_io(self, make_io: Callable[..., Io]) -> Io:
+        return make_io(
             limits=httpx.Limits(max_connections=1024, keepalive_expiry=CLIENT_KEEP_ALIVE_S),
             # A cluster's HTTP_PROXY cannot reach this machine's own ports.
             trust_env=any(httpx.URL(each).host not in _LOOPBACK for each in self._urls),
         )
+
+    def for_thread(self) -> Self:
+        """A blocking twin that tries each call once, for a thread that repeats its calls anyway."""
+        twin = copy.copy(self)
+        twin._settings = RetrySettings(0, _CONNECT_TIMEOUT_S, on_wait=lambda _: None)
+        twin.io = self._open_io(BlockingIo)
+        return twin
 
     def retry_budget(self, subject: str) -> RetryBudget:
         """`subject` completes "waited 30 s for"."""

@@ -32,15 +32,15 @@ def validated(model: type[M], value: M | Mapping[str, Any]) -> M:
         raise VigorError(describe_faults(field_faults(error.errors()))) from None
 
 
-def prepare(given: Batch | Mapping[str, Any]) -> Submission:
+def prepare(given: Batch | Mapping[str, Any], run: str | None) -> Submission:
+    """`run` is the client's, for a batch that does not give its own."""
     batch = validated(Batch, given)
     # Without an id, a retry after a lost reply would start a second batch.
     batch_id = batch.id or uuid.uuid4().hex
     test_sets: dict[str, bytes] = {}
     prompts = [_with_stored_tests(prompt, test_sets) for prompt in batch.prompts]
-    return Submission(
-        batch_id, batch.model_copy(update={"id": batch_id, "prompts": prompts}), test_sets
-    )
+    named = batch.model_copy(update={"id": batch_id, "prompts": prompts, "run": batch.run or run})
+    return Submission(batch_id, named, test_sets)
 
 
 def _with_stored_tests(prompt: Prompt, test_sets: dict[str, bytes]) -> Prompt:

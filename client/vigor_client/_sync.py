@@ -106,8 +106,19 @@ class Client:
         return finish(self._client.policy())
 
     def set_policy(self, update: PolicyUpdate | Mapping[str, Any]) -> Policy:
-        """Returns once the engines hold that version."""
+        """Returns once the engines hold that version. Its `run` becomes this client's."""
         return finish(self._client.set_policy(update))
+
+    def begin_run(self, run: str, owner: str | None = None) -> None:
+        """Makes `run` this client's, or raises `AllocatorError` if another run is alive.
+
+        A run that has died is waited for, 20 s at most, unless it had the same `owner`.
+        """
+        finish(self._client.begin_run(run, owner))
+
+    def end_run(self) -> None:
+        """Leaves the pool to the next run, as `close` does."""
+        finish(self._client.end_run())
 
     def engines(self) -> list[Engine]:
         return finish(self._client.engines())

@@ -82,6 +82,8 @@ def require_distinct(prompt_ids: Iterable[str]) -> None:
 
 
 class BatchSettings(Allocation):
+    run: Name | None = None
+    """Only that run's weights serve the batch. It fails at once if another run holds the pool."""
     min_policy_version: Count = 0
     """The batch starts once the policy has reached this version."""
     pin_policy: bool = True

@@ -7,6 +7,9 @@ from pydantic import Field, model_validator
 from vigor_proto.base import Count, Name, Reply, Strict, TokenId
 
 MAX_ENGINES = 1_024
+LEASE_S = 20
+
+RunStatus = Literal["live", "unknown", "ended"]
 
 
 class Canary(Strict):
@@ -68,7 +71,8 @@ class PolicyUpdate(Strict):
     """A PEFT LoRA folder that the engines can read. They serve it on top of `path`, which they
     load only when it changes, or else on top of the weights that they were started with."""
     run: Name | None = None
-    """Versions only rise within a run. A new run cancels the open batches."""
+    """Versions only rise within a run. A new run cancels the open batches, and the run that it
+    displaces cannot go on."""
     canary: Canary | None = None
     broadcast: Broadcast | None = None
     """Engines outside its groups load `path`, or stay out if there is none."""
@@ -80,6 +84,14 @@ class PolicyUpdate(Strict):
         if self.adapter and self.broadcast:
             raise ValueError("an adapter cannot be broadcast; give its base weights as `path`")
         return self
+
+
+class LeaseRequest(Strict):
+    """Says that a run is alive for the next 20 seconds."""
+
+    run: Name
+    owner: Name | None = None
+    """Runs with one owner are never alive together, so each takes the last one's lease at once."""
 
 
 class NewEngine(Strict):
@@ -120,5 +132,8 @@ class Policy(Reply):
     path: str | None = None
     adapter: str | None = None
     run: str | None = None
+    run_status: RunStatus | None = None
+    """`live` while the run renews its lease. A run that takes no lease is `unknown` for an hour
+    after each update."""
     pending: PendingUpdate | None = None
     engines: list[Engine]

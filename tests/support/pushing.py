@@ -1,6 +1,7 @@
 """The trainer's pushes by themselves, in bfloat16, with random updates in place of training."""
 
 import contextlib
+import secrets
 
 import torch
 from transformers import AutoTokenizer
@@ -24,7 +25,8 @@ class Pusher(contextlib.ExitStack):
             }
         )
         self.learner = SharedLearner(config, self.enter_context(join_ranks(config.trainer)))
-        self.pushes = Pushes(config, client, self.learner, AutoTokenizer.from_pretrained(model))
+        tokenizer, run = AutoTokenizer.from_pretrained(model), secrets.token_hex(4)
+        self.pushes = Pushes(config, client, self.learner, tokenizer, run)
         self.callback(self.pushes.close)
         self._draw = torch.Generator().manual_seed(0)
 

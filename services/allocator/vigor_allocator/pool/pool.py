@@ -95,7 +95,7 @@ class EnginePool:
             await view.until(
                 lambda: (
                     requests.may_start(view.state, batch_id, settings)
-                    or requests.is_refused(view.state)
+                    or requests.why_refused(view.state, settings)
                 )
             )
         limits = self._limits()

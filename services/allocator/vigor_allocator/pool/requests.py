@@ -1,9 +1,11 @@
 """Pure rules for what callers ask of the policy: updates, sleep, and a batch's start."""
 
 import hashlib
+import time
 
 from msgspec.structs import replace
 
+from vigor_allocator.pool import runs
 from vigor_allocator.pool.shared.state import (
     LogprobCheck,
     Operation,
@@ -42,6 +44,8 @@ def propose(state: PoolState, wanted: Operation) -> str | None:
     pending = state.operation
     if pending and _request(pending) == _request(wanted):
         return pending.id
+    if wanted.weights:
+        runs.require_may_update(state, wanted.weights.run, wanted.weights.version, time.time())
     operation = _classify(state, wanted)
     if pending:
         # A new run need not wait: the old run may be dead, and its batch have hours left.
@@ -49,6 +53,8 @@ def propose(state: PoolState, wanted: Operation) -> str | None:
             return None
         detail = "a new run took over while this waited for pinned batches"
         state.finish(pending, OperationOutcome(409, detail))
+    if operation.weights:
+        runs.record_update(state, operation.weights.run, time.time())
     state.operation = operation
     return operation.id
 
@@ -75,7 +81,8 @@ def _classify(state: PoolState, wanted: Operation) -> Operation:
         is_new_run = new.run is not None and bool(state.pins)
     else:
         is_new_run = new.run != policy.run
-    if policy.origin == "put" and not is_new_run:
+    # The true weights follow a probe under the same version.
+    if policy.origin == "put" and not (is_new_run or policy.is_probe):
         _require_rise(policy, new)
     return replace(wanted, weights=new, cancels_batches=is_new_run)
 
@@ -90,6 +97,8 @@ def _require_rise(policy: Weights, new: Weights) -> None:
 
 
 def may_start(state: PoolState, batch_id: str, settings: BatchSettings) -> bool:
+    if not runs.serves(state, settings.run):
+        return False
     if batch_id in state.pins:
         return bool(state.serving())
     # New pins queue behind an operation, or a steady flow of batches would starve it.
@@ -101,15 +110,17 @@ def may_start(state: PoolState, batch_id: str, settings: BatchSettings) -> bool:
     )
 
 
-def is_refused(state: PoolState) -> bool:
-    """Whether every engine rejects the API key, so that waiting will not help."""
-    return {engine.obstacle for engine in state.engines.values()} == {"refusal"}
+def why_refused(state: PoolState, settings: BatchSettings) -> str | None:
+    """Why waiting will not help: every engine rejects the API key, or another run has the pool."""
+    if {engine.obstacle for engine in state.engines.values()} == {"refusal"}:
+        return state.why_unready()
+    return runs.why_never_served(state, settings.run)
 
 
 def start(state: PoolState, batch_id: str, settings: BatchSettings, version: int | None) -> bool:
     """Pins the policy for the batch, if it may start. `version` is that of its rollouts so far."""
-    if is_refused(state):
-        raise PoolError(state.why_unready())
+    if refusal := why_refused(state, settings):
+        raise PoolError(refusal)
     if not may_start(state, batch_id, settings):
         return False
     if settings.pin_policy and version not in (None, state.policy.version):

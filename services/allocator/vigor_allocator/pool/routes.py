@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 
-from vigor_allocator.pool import requests
+from vigor_allocator.pool import requests, runs
 from vigor_allocator.pool.engines.detect import detect
 from vigor_allocator.pool.engines.faults import EngineFault
+from vigor_allocator.pool.lease_routes import add_lease_routes
 from vigor_allocator.pool.perform import OperationRequest, StillPending, perform, update_or_503
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.settings import engine_url
@@ -74,6 +76,7 @@ def pool_router(pool: EnginePool) -> APIRouter:
         pending = await perform(pool.view, requests.update_operation(update), asked)
         return pending or _policy(pool)
 
+    add_lease_routes(router, pool.view)
     return router
 
 
@@ -111,6 +114,7 @@ def _policy(pool: EnginePool) -> Policy:
         path=policy.path,
         adapter=policy.adapter,
         run=policy.run,
+        run_status=runs.status(pool.view.state, time.time()),
         pending=pending,
         engines=_engines(pool),
     )

@@ -106,6 +106,7 @@ class Owner:
         if cause := self._services.pool.why_stalled():
             return cause
         if self._session is None:
-            version = self._settings.min_policy_version
-            return f"it needs policy version {version} or later, and no update under way"
+            version, run = self._settings.min_policy_version, self._settings.run
+            whose = f" of the run {run!r}" if run else ""
+            return f"it needs policy version {version} or later{whose}, and no update under way"
         return self._session.tokenizer.failure or (self._grader.failure if self._grader else None)

@@ -14,6 +14,7 @@ from vigor_trainer.display import Display
 from vigor_trainer.doctor.checklist import Checklist
 from vigor_trainer.inputs import Inputs
 from vigor_trainer.learner.ranks import Ranks
+from vigor_trainer.lease import begin_run
 from vigor_trainer.loop.batch_builder import BatchBuilder
 from vigor_trainer.loop.pushes import Pushes
 from vigor_trainer.loop.shared_learner import lead_or_follow
@@ -56,6 +57,9 @@ class _Examination:
         )
         if not (has_data and has_engines):
             return
+        fix = "wait for that work to end, or give this config an allocator and engines of its own"
+        if not check("pool", self._take_pool, fix):
+            return
         fix = "check model.name; for memory, see trainer.processes, lora and offload"
         if not check("trainer", self._load_model, fix):
             return
@@ -63,7 +67,7 @@ class _Examination:
             self._checks.note("trainer", warning)
         check("disk", self._weigh_checkpoints, "free some space, or lower checkpoint.keep")
         with contextlib.closing(
-            Pushes(self._config, self._client, self._learner, self._tokenizer)
+            Pushes(self._config, self._client, self._learner, self._tokenizer, self._run)
         ) as pushes:
             fix = (
                 "every engine must serve model.name, and see the weights folder at the same path "
@@ -107,11 +111,22 @@ class _Examination:
 
     def _find_engines(self) -> str:
         engines = wait_for_engines(self._config, self._urls)
-        if any(engine.running for engine in engines):
-            raise VigorError("the engines are busy, and a test push would cancel that work")
         check_engines(self._config, engines)
         self._context_length = max((engine.context_length or 0 for engine in engines), default=0)
         return ", ".join(f"{engine.kind or 'no answer'} at {engine.url}" for engine in engines)
+
+    def _take_pool(self) -> str:
+        """The checks from here on replace the engines' weights, and may put them to sleep."""
+        policy = self._client.policy()
+        if policy.run_status == "unknown":
+            raise VigorError(
+                f"the run {policy.run!r} set the policy within the last hour, and does not say "
+                f"whether it is alive; if it has ended, send DELETE /v1/lease?run={policy.run}"
+            )
+        self._run = begin_run(self._client, RunFolder(self._config.run.dir))
+        if any(engine.running for engine in self._client.engines()):
+            raise VigorError("the engines are busy, and a test push would cancel that work")
+        return "no other run is using the engines"
 
     def _load_model(self) -> str:
         self._learner = load_learner(self._config, self._ranks, self._urls)

@@ -34,6 +34,7 @@ class BatchBuilder:
         return Batch.model_validate(
             {
                 "id": f"{run}-step{step}",
+                "run": run,
                 "seed": config.run.seed,
                 "step": step,
                 "min_policy_version": max(0, step - 1 - config.trainer.max_staleness),

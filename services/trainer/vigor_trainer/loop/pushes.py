@@ -1,7 +1,6 @@
 """Weight pushes. The engines load a version in the background, while the trainer may go on."""
 
 import contextlib
-import secrets
 import shutil
 from collections import deque
 from concurrent.futures import Future
@@ -29,10 +28,9 @@ _VERSION_FOLDERS = "v[0-9]*-" + "[0-9a-f]" * 8
 
 class Pushes:
     def __init__(
-        self, config: Config, client: Client, learner: SharedLearner, tokenizer: Any
+        self, config: Config, client: Client, learner: SharedLearner, tokenizer: Any, run: str
     ) -> None:
-        # New for each launch, so that the allocator accepts a resume from an older version.
-        self.run = secrets.token_hex(6)
+        self.run = run
         self._learner = learner
         self._config = config
         self._canary_ids = canary_tokens(tokenizer, client.engines())

@@ -12,6 +12,7 @@ from vigor_trainer.display import Display
 from vigor_trainer.evaluation import Evaluator
 from vigor_trainer.inputs import Inputs, check_inputs
 from vigor_trainer.learner.ranks import Ranks
+from vigor_trainer.lease import begin_run
 from vigor_trainer.loop.batch_builder import BatchBuilder
 from vigor_trainer.loop.batches import SubmittedBatches
 from vigor_trainer.loop.checkpointer import Checkpointer
@@ -112,6 +113,7 @@ def _assemble(
     length = RunLength.of(config, len(dataset.examples))
     sinks = stack.enter_context(open_sinks(config, record, position.step))
     client = stack.enter_context(Client(urls))
+    run = begin_run(client, folder)
 
     display.doing(f"loading {config.model.name}")
     learner = load_learner(config, ranks, urls)
@@ -131,7 +133,7 @@ def _assemble(
         builder=builder,
         batches=stack.enter_context(closing(SubmittedBatches(client))),
         learner=learner,
-        pushes=stack.enter_context(closing(Pushes(config, client, learner, tokenizer))),
+        pushes=stack.enter_context(closing(Pushes(config, client, learner, tokenizer, run))),
         evaluator=Evaluator(config, client, eval_sets, display.warn),
         checkpointer=Checkpointer(config.checkpoint, folder.checkpoints, learner, ranks.size),
         recorder=Recorder(folder, display, sinks, tokenizer, length.steps),

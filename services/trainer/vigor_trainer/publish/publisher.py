@@ -95,12 +95,8 @@ class Publisher:
             self._broadcaster.close()
 
     def _update(self, version: int, canary: Canary | None, probe: bool) -> PolicyUpdate:
-        if probe:
-            # A run of its own, so that the true weights can follow under the same version.
-            run = f"{self._run}-probe"
-            return PolicyUpdate(version=version, run=run, canary=canary, probe=True)
-        canary = self._changes.marked(canary) if canary else None
-        return PolicyUpdate(version=version, run=self._run, canary=canary)
+        canary = self._changes.marked(canary) if canary and not probe else canary
+        return PolicyUpdate(version=version, run=self._run, canary=canary, probe=probe)
 
     def _announce(self, update: PolicyUpdate, model: Path | None, adapter: Path | None) -> Policy:
         folders = {"path": model, "adapter": adapter}

@@ -117,6 +117,16 @@ class OperationOutcome(msgspec.Struct):
     detail: str = ""
 
 
+class RunLease(msgspec.Struct):
+    """A run counts as alive until `expires_at`, on the wall clock. `pool/runs.py` has the rules."""
+
+    run: str
+    expires_at: float
+    owner: str | None = None
+    is_assumed: bool = False
+    """The run took no lease, and has only updated the policy."""
+
+
 class PoolState(msgspec.Struct):
     policy: Weights = msgspec.field(default_factory=Weights)
     engines: dict[str, EngineRecord] = msgspec.field(default_factory=dict, name="members")
@@ -127,6 +137,9 @@ class PoolState(msgspec.Struct):
     outcomes: dict[str, OperationOutcome] = {}
     deleted_urls: list[str] = msgspec.field(default_factory=list, name="dismissed")
     """`--engine` URLs deleted through the API. They return when a replica starts with the flag."""
+    lease: RunLease | None = None
+    displaced: dict[str, int] = {}
+    """The last version of each run from which another took the pool."""
 
     def in_state(self, *states: EngineState) -> dict[str, EngineRecord]:
         return {id: engine for id, engine in self.engines.items() if engine.state in states}
