@@ -71,6 +71,15 @@ async def used(journal):
     return (await journal.renew_leases([])).used_bytes
 
 
+async def test_memory_keeps_few_batches_that_were_read_however_much_room_it_has():
+    journal = MemoryJournal(dataclasses.replace(ROOMY, max_bytes=2**32))
+    for name in "abcd":
+        await journal.commit(await owned(journal, name, size=40 * 2**20), commit(1, "completed"))
+        if name != "a":
+            await journal.mark_delivered(name, "first")
+    assert [name for name in "abcd" if await journal.state(name)] == ["a", "c", "d"]
+
+
 async def test_the_first_batch_with_an_id_stands(journal):
     first = await journal.accept(new())
     assert (first.status, first.attempt, first.groups) == ("queued", "first", 0)

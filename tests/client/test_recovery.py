@@ -92,10 +92,10 @@ def test_a_cut_stream_resumes_after_its_last_whole_line(server, run):
 
 
 def test_a_dead_replica_and_a_full_one_are_outlasted_with_one_id(server, run):
-    server.script += [refused(429), (502, "<html>"), accepted()]
+    server.script += [refused(429), (502, "<html>"), (500, "Server Error"), accepted()]
     server.script += [lines(group(1, "x"), group(2, "y"), SUMMARY)]
     run({"prompts": BATCH["prompts"]}, url=[f"http://127.0.0.1:{free_port()}", server.url])
-    (sent,) = {json.loads(body)["id"] for body in server.bodies[:3]}
+    (sent,) = {json.loads(body)["id"] for body in server.bodies[:4]}
     assert sent
 
 
@@ -104,6 +104,12 @@ def test_two_attempts_are_never_mixed(server, run):
     server.script += [lines(group(1, "y", "new"), group(2, "x", "new"), SUMMARY)]
     assert [g.metadata["note"] for g in run(BATCH).groups] == ["new", "new"]
     assert server.seen[-1].endswith("after=0&attempt=two")
+
+
+def test_groups_that_were_lost_and_closed_again_are_not_mixed_in(server, run):
+    server.script += [accepted(), lines(group(1, "x", "old")), lines(group(2, "x"), SUMMARY)]
+    server.script += [accepted(), lines(group(1, "y", "new"), group(2, "x", "new"), SUMMARY)]
+    assert [g.metadata["note"] for g in run(BATCH).groups] == ["new", "new"]
 
 
 def test_a_stream_says_when_what_it_gave_is_void(server):

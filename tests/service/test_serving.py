@@ -3,6 +3,8 @@ import signal
 import socket
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 
 import httpx
 import pytest
@@ -114,6 +116,16 @@ def test_a_large_body_is_refused(http, declared):
     body = b" " * (2**20 + 1)
     response = http.post("/echo", content=body if declared else iter([body]), headers=JSON)
     assert "1 MB" in problem(response, 413)
+
+
+@pytest.mark.parametrize(("key", "status"), [("secret", 413), ("wrong", 401)])
+def test_a_caller_that_sends_everything_before_it_reads_gets_the_refusal(http, key, status):
+    headers = JSON | {"authorization": f"Bearer {key}"}
+    request = urllib.request.Request(f"{http.base_url}/echo", bytes(32 * 2**20), headers)
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+    with refusal.value as reply:
+        assert json.load(reply)["status"] == status
 
 
 def test_an_unknown_route_is_a_problem_too(http):
