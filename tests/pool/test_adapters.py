@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.pools import Replica, canary_for, eventually, prompt
 from tests.support.simulated_engine import LAUNCH_WEIGHTS
-from vigor_allocator.pool.shared.store import RedisStore
 
 LOADS = ("/collective_rpc", "/update_weights_from_disk")
 
@@ -125,7 +124,7 @@ async def test_an_allocator_with_no_record_serves_the_adapter_it_finds(engine, r
 
 @pytest.mark.parametrize("step", ["/v1/load_lora_adapter", "/resume"])
 async def test_another_replica_finishes_the_push(engine, replica, shared, monkeypatch, step):
-    monkeypatch.setattr(RedisStore, "lease_s", 2.0)
+    monkeypatch.setenv("VIGOR_LEASE_S", "2")
     sim = await engine()
     async with Replica(sim, **shared) as leader:
         await put(leader, 1)

@@ -8,12 +8,12 @@ from redis.asyncio import Redis
 
 from tests.support.pools import Replica, canary_for, eventually, prompt, stays_pending
 from tests.support.processes import redis_server
-from vigor_allocator.pool.shared.store import RedisStore, StoreUnavailable
+from vigor_allocator.pool.shared.store import StoreUnavailable
 
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    monkeypatch.setattr(RedisStore, "lease_s", 2.0)
+    monkeypatch.setenv("VIGOR_LEASE_S", "2")
 
 
 def cut_off(replica):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import uuid
 from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
@@ -15,6 +16,7 @@ from vigor_allocator.grading.verifiers import Verifiers
 from vigor_allocator.journal.memory import MemoryJournal
 from vigor_allocator.journal.redis import RedisJournal
 from vigor_allocator.journal.store import Capacity, Journal
+from vigor_allocator.lease_thread import LeaseThread
 from vigor_allocator.metrics import BatchMetrics
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.routes import pool_router
@@ -45,7 +47,8 @@ def _rare_collections() -> Iterator[None]:
 
 def build_app(settings: Settings) -> FastAPI:
     registry, replica = CollectorRegistry(), uuid.uuid4().hex
-    redis = connect(settings.redis.get_secret_value()) if settings.redis else None
+    url = settings.redis.get_secret_value() if settings.redis else None
+    redis = connect(url) if url else None
     capacity = Capacity(
         max_bytes=settings.max_journal_mb * 2**20,
         max_open=settings.max_open_batches,
@@ -70,17 +73,22 @@ def build_app(settings: Settings) -> FastAPI:
     services = Services(journal, pool, verifiers, metrics, settings.lookahead)
     scheduler = BatchScheduler(services)
 
+    def parts() -> list[AbstractAsyncContextManager[object]]:
+        """In the order in which they start."""
+        own = [pool.running(), verifiers.connected(), scheduler.running()]
+        if not (url and redis and isinstance(journal, RedisJournal)):
+            return [*own]
+        namespace = settings.namespace
+        thread = LeaseThread(url, namespace, replica, capacity, pool.view, scheduler.leases)
+        return [redis, checked(redis, namespace, journal.limit_to), *own, thread.running()]
+
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
-            if redis and isinstance(journal, RedisJournal):
-                await stack.enter_async_context(redis)
-                await stack.enter_async_context(
-                    checked(redis, settings.namespace, journal.limit_to)
-                )
-            async with pool.running(), verifiers.connected(), scheduler.running():
-                with _rare_collections():
-                    yield
+            for part in parts():
+                await stack.enter_async_context(part)
+            with _rare_collections():
+                yield
 
     async def why_unready() -> str | None:
         return scheduler.journal_failure or pool.why_unready()

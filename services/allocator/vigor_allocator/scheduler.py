@@ -58,6 +58,12 @@ class BatchScheduler:
                 await asyncio.wait(self._owned, timeout=_HAND_OVER_S)
             await stop(self._owned)
 
+    def leases(self) -> list[Lease]:
+        """Those that it means to keep. Any thread may ask."""
+        return [
+            owned.lease for owned in list(self._owned.values()) if not owned.interruption.done()
+        ]
+
     async def adopt(self, batch_id: str) -> None:
         """Starts running an open batch, unless a replica does already."""
         if (lease := await self._journal.claim(batch_id)) is None:
@@ -127,7 +133,9 @@ class BatchScheduler:
                 if owned.lease.id in renewal.lost:
                     owned.interrupt(LeaseLost())
             for batch_id in renewal.orphans:
-                await self.adopt(batch_id)
+                # A batch that was claimed during this call is not an orphan, however late it is.
+                if batch_id not in (lease.id for lease in self.leases()):
+                    await self.adopt(batch_id)
         except JournalUnavailable as error:
             if not self.journal_failure:
                 _log.warning(str(error))

@@ -31,8 +31,6 @@ class Settings(PoolSettings):
     """Replicas with the same Redis and namespace share their batches, engines and policy."""
     lookahead: bool = True
     """Start the rollouts that later rounds will very likely need, while stragglers finish."""
-    lease_s: float = Field(5, ge=0.1)
-    """How long a replica may be silent before another takes over its batches."""
     retention_s: float = Field(3600, gt=0, le=365 * 24 * 3600)
     """How long an ended batch or an unused test set is kept."""
     max_open_batches: int = Field(256, ge=1)

@@ -38,7 +38,8 @@ class EnginePool:
         replica: str,
     ) -> None:
         metrics = PoolMetrics(registry)
-        self.view = PoolView(RedisStore(redis, namespace, replica) if redis else MemoryStore())
+        store = RedisStore(redis, namespace, replica, settings.lease_s) if redis else MemoryStore()
+        self.view = PoolView(store)
         self.connections = Connections(settings)
         self.view.follower = self.dispatcher = Dispatcher(self.view, self.connections, metrics)
         self._batches, self._metrics = batches, metrics

@@ -37,6 +37,8 @@ class PoolSettings(ServerSettings):
     """A generation that takes longer is given up and tried again."""
     engine_load_timeout_s: float = Field(900, gt=0)
     """How long an engine may take over one step of a policy update."""
+    lease_s: float = Field(5, ge=0.1)
+    """How long a replica may be silent before another takes over its batches and updates."""
     vocab_size: int | None = Field(None, ge=1)
     """Token ids from here up are refused. Needed where the model's config.json is out of reach."""
 

@@ -88,6 +88,14 @@ redis.pcall('PUBLISH', KEYS[1], me)
 return 1
 """
 
+_EXTEND = """
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[1]) or 0) <= now then return 0 end
+redis.call('ZADD', KEYS[2], now + ARGV[2], ARGV[1])
+return 1
+"""
+
 _LEAVE = """
 redis.call('ZREM', KEYS[2], ARGV[1])
 redis.call('HDEL', KEYS[3], ARGV[1])
@@ -98,15 +106,14 @@ redis.pcall('PUBLISH', KEYS[1], ARGV[1])
 class RedisStore:
     """Leases run on Redis's clock, so the replicas' clocks need not agree."""
 
-    lease_s = 5.0
-
-    def __init__(self, redis: Redis, namespace: str, replica: str) -> None:
+    def __init__(self, redis: Redis, namespace: str, replica: str, lease_s: float) -> None:
+        self.lease_s = lease_s
         self._redis = redis
         self._replica = replica
         self._keys = [f"vigor:{{{namespace}}}:pool{part}" for part in ("", ":leases", ":reports")]
         self._scripts = {
             text: redis.register_script(_DESPITE_MAXMEMORY + text)
-            for text in (_BEAT, _SWAP, _LEAVE)
+            for text in (_BEAT, _SWAP, _EXTEND, _LEAVE)
         }
 
     async def beat(self, report: bytes, known_revision: str, announce: bool) -> StoreSnapshot:
@@ -123,6 +130,10 @@ class RedisStore:
     ) -> bool:
         """Stores the document, unless the revision is not `expected` or the `term` has ended."""
         return bool(await self._run(_SWAP, expected, revision, writes, document, term or ""))
+
+    async def extend_lease(self) -> bool:
+        """Renews this replica's lease and nothing else, unless it has run out."""
+        return bool(await self._run(_EXTEND, int(self.lease_s * 1000)))
 
     async def listen(self, changed: Callable[[], None]) -> None:
         """Calls `changed` when another replica swaps or announces. Never returns."""
