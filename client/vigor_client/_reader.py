@@ -3,20 +3,21 @@
 import contextlib
 import inspect
 import json
-import math
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import httpx
+from pydantic import ValidationError
 
 from vigor_client._retries import RetryBudget
 from vigor_client._session import Session
 from vigor_client._submission import Submission
 from vigor_client.errors import AllocatorError, BatchFailed, BatchRestarted
-from vigor_proto import Group, Summary, VigorError
+from vigor_proto import Group, Reward, Summary, VigorError
+from vigor_proto.errors import describe_faults, field_faults
 from vigor_proto.stream import ExternalReward, ExternalRewards, RewardRequest
 
-Rewards = Sequence[float | None]
+Rewards = Sequence[float | Mapping[str, float] | Reward | None]
 RewardFunction = Callable[[list[RewardRequest]], Rewards | Awaitable[Rewards]]
 
 _MOST_ATTEMPTS = 4
@@ -46,7 +47,7 @@ class Reader:
         self._attempt = ""
         self._seq = 0
         self._prompts_read: set[str] = set()
-        self._scored: dict[tuple[str, int], float | None] = {}
+        self._scored: dict[tuple[str, int], Reward] = {}
 
     async def start(self) -> None:
         self._attempts += 1
@@ -147,19 +148,26 @@ class Reader:
         if new:
             self._scored.update(zip(new, await self._score(list(new.values())), strict=True))
         rewards = [
-            ExternalReward(prompt_id=prompt_id, index=index, reward=self._scored[prompt_id, index])
+            ExternalReward(prompt_id=prompt_id, index=index, **dict(self._scored[prompt_id, index]))
             for prompt_id, index in slots
         ]
         answer = ExternalRewards(rewards=rewards, attempt=self._attempt)
         await self._connection.call("POST", f"/v1/batches/{self.id}/rewards", answer)
 
-    async def _score(self, requests: list[RewardRequest]) -> list[float | None]:
+    async def _score(self, requests: list[RewardRequest]) -> list[Reward]:
         assert self._reward_function
         given = self._reward_function(requests)
         rewards = list(await given if inspect.isawaitable(given) else given)
         if len(rewards) != len(requests):
             raise VigorError(f"`rewards` gave {len(rewards)} values for {len(requests)} rollouts")
-        for request, reward in zip(requests, rewards, strict=True):
-            if reward is not None and not math.isfinite(reward):
-                raise VigorError(f"`rewards` gave {reward} for prompt {request.prompt_id!r}")
-        return [None if reward is None else float(reward) for reward in rewards]
+        return list(map(_checked, requests, rewards))
+
+
+def _checked(request: RewardRequest, given: float | Mapping[str, float] | Reward | None) -> Reward:
+    try:
+        return Reward.of(given)
+    except ValidationError as error:
+        raise VigorError(
+            f"`rewards` gave {given!r:.200} for prompt {request.prompt_id!r}: "
+            + describe_faults(field_faults(error.errors()))
+        ) from None

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from vigor_proto import Batch, CodeTask, Prompt, VigorError
+from vigor_proto import Batch, Prompt, VigorError
 from vigor_proto.errors import describe_faults, field_faults
+from vigor_proto.tasks import with_stored_tests
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -44,6 +45,5 @@ def prepare(given: Batch | Mapping[str, Any], run: str | None) -> Submission:
 
 
 def _with_stored_tests(prompt: Prompt, test_sets: dict[str, bytes]) -> Prompt:
-    if not isinstance(prompt.task, CodeTask):
-        return prompt
-    return prompt.model_copy(update={"task": prompt.task.with_stored_tests(test_sets)})
+    task = with_stored_tests(prompt.task, test_sets)
+    return prompt if task is prompt.task else prompt.model_copy(update={"task": task})

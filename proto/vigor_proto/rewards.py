@@ -12,6 +12,8 @@ CORRECT = "correct"
 
 MAX_REWARD_PARTS = 64
 LONGEST_PART_NAME = 128
+LONGEST_DETAIL = 2000
+"""Characters of a rollout's `detail`. The rest is dropped."""
 
 PartName = Annotated[str, Field(min_length=1, max_length=LONGEST_PART_NAME)]
 

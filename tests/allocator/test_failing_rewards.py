@@ -78,7 +78,7 @@ async def test_a_sandbox_that_cannot_work_fails_the_batch_unless_another_can(sta
     async with FakeVerifier() as unable:
         unable.judge = lambda *_: failing("setup")
         _, summary = await (await start(verifier=[unable.url])).run(batch_of(4, task=CODE))
-        assert summary["error"] == f"the verifier {unable.url} cannot judge code: the cause"
+        assert summary["error"] == f"the verifier {unable.url} cannot grade code tasks: the cause"
         both = await start(verifier=[unable.url, verifier.url])
         groups, _ = await both.run(batch_of(4, task=CODE))
     assert {group["outcome"] for group in groups} == {"kept"}

@@ -182,9 +182,8 @@ def test_rewards_run_once_on_the_callers_thread(server, run):
     run(EXTERNAL, rewards)
     assert threads == [threading.current_thread()]
     assert server.bodies[2] == server.bodies[4]
-    assert json.loads(server.bodies[2])["rewards"] == [
-        {"prompt_id": "x", "index": 0, "reward": 0.5}
-    ]
+    [answer] = json.loads(server.bodies[2])["rewards"]
+    assert answer.items() >= {"prompt_id": "x", "index": 0, "reward": 0.5}.items()
 
 
 @pytest.mark.parametrize(

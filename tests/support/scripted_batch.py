@@ -103,7 +103,7 @@ class _ReadsTheReward:
     urls = frozenset(["verifier"])
 
     def __init__(self):
-        self.semaphore = asyncio.Semaphore(8)
+        self.semaphore = self.paid_semaphore = asyncio.Semaphore(8)
 
     async def verify(self, items, avoid):
         await asyncio.sleep(0.001)

@@ -21,6 +21,7 @@ from vigor_allocator.scheduler import BatchScheduler
 from vigor_allocator.settings import Settings
 from vigor_proto import Batch, BatchProgress
 from vigor_proto.batches import BatchSettings
+from vigor_proto.rewards import LONGEST_DETAIL
 from vigor_proto.stream import ExternalRewards
 from vigor_service.app import api_router
 from vigor_service.guards import json_bytes
@@ -122,7 +123,8 @@ class BatchRoutes:
         state = await self._find(id, body.attempt)
         if not state.is_open:
             return
-        answers: records.Answers = []
+        threshold = BatchSettings.model_validate_json(state.header.settings).success_threshold
+        answers: list[records.CallerAnswer] = []
         async for given in in_pieces(body.rewards):
             names = [records.ask_blob(each.prompt_id, each.index) for each in given]
             marks = await self._journal.blobs(id, state.attempt, names)
@@ -131,7 +133,10 @@ class BatchRoutes:
                     slot = f"rollout {each.index} of prompt {each.prompt_id!r}"
                     raise ProblemError(422, f"rewards: no reward was requested for {slot}")
                 if mark == records.ASK_OPEN:
-                    answers.append((each.prompt_id, each.index, each.reward))
+                    facts = each.parts(threshold), each.detail and each.detail[:LONGEST_DETAIL]
+                    answers.append(
+                        records.CallerAnswer(each.prompt_id, each.index, each.reward, *facts)
+                    )
         if answers:
             await self._journal.answer(id, state.attempt, records.encode(answers))
 

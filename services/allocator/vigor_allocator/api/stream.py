@@ -16,6 +16,8 @@ from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Ask, GroupMember, StoredGroup, StoredPrompt
 from vigor_allocator.journal.store import BatchGone, BatchState, Journal
 from vigor_proto import RewardRequest, Rollout, Summary
+from vigor_proto.batches import BatchSettings
+from vigor_proto.rewards import CORRECT, correctness_of
 
 _PAGE = 128
 _WINDOW_BYTES = 2**18
@@ -42,6 +44,7 @@ class BatchStream:
     def __init__(self, journal: Journal, state: BatchState, after: int) -> None:
         self._journal = journal
         self._batch = state.id, state.attempt
+        self._settings = BatchSettings.model_validate_json(state.header.settings)
         self._seq = after
         self._asks = 0
 
@@ -88,7 +91,8 @@ class BatchStream:
             head = partial(_group_head, self._seq, group)
             yield _Part(records.prompt_blob(group.prompt), group.prompt_size, head)
             for number, member in enumerate(group.members, 1):
-                render = partial(_member, member, b"," if number < len(group.members) else b"]}\n")
+                ending = b"," if number < len(group.members) else b"]}\n"
+                render = partial(_member, self._settings, member, ending)
                 name = records.rollout_blob(group.prompt, member.score.index)
                 yield _Part(name, member.size, render)
 
@@ -140,17 +144,21 @@ def _group_head(seq: int, group: StoredGroup, blob: bytes) -> bytes:
     return line.removesuffix(b"]}") if group.members else line + b"\n"
 
 
-def _member(member: GroupMember, ending: bytes, blob: bytes) -> bytes:
+def _member(settings: BatchSettings, member: GroupMember, ending: bytes, blob: bytes) -> bytes:
     trajectory, score = records.decode_trajectory(blob), member.score
+    is_masked = settings.mask_truncated and trajectory.finish_reason == "length"
     rollout = Rollout(
         **vars(trajectory),
         index=score.index,
         reward=score.reward,
+        rewards=score.rewards or {CORRECT: score.reward},
+        correct=correctness_of(score.reward, score.rewards) >= settings.success_threshold,
+        detail=score.detail,
         passed=score.passed,
         total=score.total,
         round=member.round,
-        advantage=member.advantage,
-        train=member.train,
+        advantage=0.0 if is_masked else member.advantage,
+        train=member.train and not is_masked,
         audit=member.audit,
     )
     # Past pydantic, which would check and copy every token.
@@ -178,5 +186,6 @@ def _summary(state: BatchState) -> bytes:
         discarded_rollouts=state.totals.discarded,
         audit_rollouts=state.totals.audited,
         error=state.error,
+        warnings=state.totals.warnings,
     )
     return summary.model_dump_json().encode() + b"\n"

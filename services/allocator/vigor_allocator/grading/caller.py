@@ -5,7 +5,7 @@ import contextlib
 from collections import defaultdict
 
 from vigor_allocator.concurrency import in_pieces, wait_at_most
-from vigor_allocator.journal.records import Answers, Fault, Score, decode
+from vigor_allocator.journal.records import CallerAnswer, Fault, Score, decode
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.journal.store import Journal, JournalUnavailable, Lease
 
@@ -18,16 +18,16 @@ class CallerRewards:
         self._journal = journal
         self._lease = lease
         # After a takeover, an answer may be read before its slot waits for it.
-        self._rewards = defaultdict[tuple[str, int], asyncio.Future[float | None]](asyncio.Future)
+        self._rewards = defaultdict[tuple[str, int], asyncio.Future[CallerAnswer]](asyncio.Future)
 
     async def wait(self, prompt: PromptState, index: int) -> Score | Fault:
         try:
-            reward = await self._rewards[prompt.stored.id, index]
+            answer = await self._rewards[prompt.stored.id, index]
         finally:
             del self._rewards[prompt.stored.id, index]
-        if reward is None:
+        if answer.reward is None:
             return Fault(prompt.number, index, f"the caller gave no reward for rollout {index}")
-        return Score(prompt.number, index, reward)
+        return Score(prompt.number, index, answer.reward, None, None, answer.rewards, answer.detail)
 
     async def run(self) -> None:
         """Follows the `answers` log. A slot's first answer stands."""
@@ -40,9 +40,10 @@ class CallerRewards:
                     _, page = await self._journal.read(*batch, "answers", seen, _PAGE)
                 seen += len(page)
                 for entry in page:
-                    async for answers in in_pieces(decode(entry, type=Answers)):
-                        for prompt_id, index, reward in answers:
-                            if not (waiting := self._rewards[prompt_id, index]).done():
-                                waiting.set_result(reward)
+                    async for answers in in_pieces(decode(entry, type=list[CallerAnswer])):
+                        for answer in answers:
+                            waiting = self._rewards[answer.prompt_id, answer.index]
+                            if not waiting.done():
+                                waiting.set_result(answer)
                 if len(page) < _PAGE:
                     await wait_at_most(changed, _POLL_S)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import msgspec
 
 from vigor_allocator.concurrency import task_group, wait_at_most
+from vigor_allocator.grading.tasks import traits_of
 from vigor_allocator.grading.verifiers import Item, Refused, VerifierFailed, Verifiers
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.pool.types import Priority
 from vigor_proto import Verdict
-from vigor_proto.rollout import FinishReason
+from vigor_proto.rollout import FinishReason, Trajectory
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +34,12 @@ class Completion(NamedTuple):
     slot: int
     text: str
     finish_reason: FinishReason
+    sampled_tokens: int
+
+    @classmethod
+    def of(cls, prompt: PromptState, slot: int, trajectory: Trajectory) -> "Completion":
+        sampled = sum(len(span.token_ids) for span in trajectory.spans if span.is_sampled)
+        return cls(prompt, slot, trajectory.text, trajectory.finish_reason, sampled)
 
 
 class _Pending(NamedTuple):
@@ -44,7 +51,10 @@ class _Pending(NamedTuple):
 
 
 class VerifierCalls:
-    def __init__(self, batch_id: str, verifiers: Verifiers, still_generating: Sized) -> None:
+    def __init__(
+        self, batch_id: str, verifiers: Verifiers, limit: asyncio.Semaphore, still_generating: Sized
+    ) -> None:
+        self._limit = limit
         self._batch_id = batch_id
         self._verifiers = verifiers
         self._still_generating = still_generating
@@ -76,7 +86,7 @@ class VerifierCalls:
             self._send_now.set()
 
     async def run(self) -> None:
-        semaphore = self._verifiers.semaphore
+        semaphore = self._limit
         async with task_group() as calls:
             while True:
                 await self._has_work.wait()
@@ -140,8 +150,11 @@ def _is_quick(pending: _Pending) -> bool:
 
 
 def _item(pendings: list[_Pending]) -> Item:
+    task = pendings[0].completion.prompt.task
+    counts = [pending.completion.sampled_tokens for pending in pendings]
     return Item(
-        task=msgspec.Raw(pendings[0].completion.prompt.task.task),
+        task=msgspec.Raw(task.task),
+        token_counts=counts if traits_of(task).counts_tokens else None,
         prompt=msgspec.Raw(pendings[0].prompt_json),
         completions=[pending.completion.text for pending in pendings],
         finish_reasons=[pending.completion.finish_reason for pending in pendings],

@@ -1,11 +1,13 @@
-"""Tells a reward function that fails on some completions from one that never works."""
+"""What one batch has seen of its reward functions and its judge.
+
+It tells one that fails on some completions from one that never works, and one that is free to call
+from one that may cost money.
+"""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from vigor_allocator.journal.records import Score, StoredTask
-from vigor_allocator.journal.recovery import PromptState
+from vigor_allocator.grading.tasks import TaskTraits
 from vigor_proto import VigorError
 
 RETRY_PAUSES_S = (0.1, 0.5, 2.0)
@@ -16,36 +18,49 @@ _FAILED_PROMPTS, _FAILED_SHARE = 8, 1 / 4
 _HUNG_PROMPTS = 2
 
 
+@dataclass
+class _Evidence:
+    """On the tasks that call the same functions, and all or none of which ask the judge."""
+
+    works: bool = False
+    is_free: bool = False
+    failing_since: float | None = None
+    failed: set[int] = field(default_factory=set)
+    hung: set[int] = field(default_factory=set)
+
+
 class RewardFunctions:
-    """One batch's evidence on each function. A single reward clears it for that batch."""
-
-    def __init__(self, prompts: Sequence[PromptState]) -> None:
+    def __init__(self, prompts: int) -> None:
         # One prompt alone says nothing of the function, since its data may be at fault.
-        self._enough = max(2, min(len(prompts), _FAILED_PROMPTS), len(prompts) * _FAILED_SHARE)
-        self._working: set[str] = set()
-        self._failing_since: dict[str, float] = {}
-        self._failed: defaultdict[str, set[int]] = defaultdict(set)
-        self._hung: defaultdict[str, set[int]] = defaultdict(set)
-        for prompt in prompts:
-            if any(isinstance(result, Score) for result in prompt.results.values()):
-                self.succeeded(prompt.task)
+        self._enough = max(2, min(prompts, _FAILED_PROMPTS), prompts * _FAILED_SHARE)
+        self._evidence: dict[tuple[tuple[str, ...], bool], _Evidence] = {}
 
-    def succeeded(self, task: StoredTask) -> None:
-        if task.type == "custom":
-            self._working.add(task.custom().name)
+    def may_cost_money(self, task: TaskTraits) -> bool:
+        """A function is taken to, until a verdict shows that it is not async."""
+        return task.asks_judge or bool(task.functions and not self._of(task).is_free)
 
-    def failed(self, prompt: PromptState, detail: str, *, hung: bool) -> None:
-        """Raises `VigorError` once the function has failed on enough prompts, and scored none."""
-        if (name := prompt.task.custom().name) in self._working:
+    def succeeded(self, task: TaskTraits, *, paid: bool) -> None:
+        """A single reward clears its functions for the batch."""
+        evidence = self._of(task)
+        evidence.works, evidence.is_free = True, not paid
+
+    def failed(self, prompt: int, task: TaskTraits, detail: str, *, hung: bool) -> None:
+        """Raises `VigorError` once they have failed on enough prompts, and scored none."""
+        if (evidence := self._of(task)).works:
             return
-        self._failed[name].add(prompt.number)
+        evidence.failed.add(prompt)
         if hung:
-            self._hung[name].add(prompt.number)
+            evidence.hung.add(prompt)
         now = time.monotonic()
-        has_lasted = now - self._failing_since.setdefault(name, now) >= RETRY_PAUSES_S[-1]
-        is_common = len(self._failed[name]) >= self._enough
-        if (has_lasted and is_common) or len(self._hung[name]) >= _HUNG_PROMPTS:
+        evidence.failing_since = evidence.failing_since or now
+        has_lasted = now - evidence.failing_since >= RETRY_PAUSES_S[-1]
+        is_common = len(evidence.failed) >= self._enough
+        if (has_lasted and is_common) or len(evidence.hung) >= _HUNG_PROMPTS:
+            scorers = ["a reward function"] * bool(task.functions) + ["the judge"] * task.asks_judge
             raise VigorError(
-                f"a reward function failed on {len(self._failed[name])} prompts and has scored no "
-                f"completion; {detail}"
+                f"{' or '.join(scorers)} failed on {len(evidence.failed)} prompts and has scored "
+                f"no completion; {detail}"
             )
+
+    def _of(self, task: TaskTraits) -> _Evidence:
+        return self._evidence.setdefault((task.functions, task.asks_judge), _Evidence())

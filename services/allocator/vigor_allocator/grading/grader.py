@@ -3,6 +3,9 @@
 A verifier that fails is asked again until the batch's deadline. A reward function that fails on a
 completion gets a few more tries, and then costs only that slot. What can never work fails the
 batch: a function that scores nothing, or a task type that no verifier is able to judge.
+
+A reward that may cost money is not asked for until the plan needs it, so a wrong guess of
+look-ahead costs only its tokens.
 """
 
 import asyncio
@@ -14,6 +17,8 @@ from vigor_allocator.grading.caller import CallerRewards
 from vigor_allocator.grading.calls import Completion, VerifierCalls
 from vigor_allocator.grading.functions import RETRY_PAUSES_S, RewardFunctions
 from vigor_allocator.grading.prompts import VerifierPrompts
+from vigor_allocator.grading.tasks import TaskTraits, traits_of
+from vigor_allocator.grading.threshold import ThresholdWatch
 from vigor_allocator.grading.verifiers import Refused, Verifiers
 from vigor_allocator.journal.records import Fault, Score
 from vigor_allocator.journal.recovery import PromptState
@@ -23,6 +28,7 @@ from vigor_allocator.pool.session import PoolSession
 from vigor_allocator.pool.types import Priority
 from vigor_proto import Verdict, VigorError
 from vigor_proto.batches import BatchSettings
+from vigor_proto.rewards import LONGEST_DETAIL
 from vigor_proto.rollout import FinishReason
 
 _LONGEST_PAUSE_S = 2.0
@@ -43,17 +49,27 @@ class Grader:
         self._tokenizer = session.tokenizer
         self._verifier_urls = verifiers.urls
         self._warn = warn
-        self._calls = VerifierCalls(lease.id, verifiers, session.needed_generations)
+        self._calls, self._paid_calls = (
+            VerifierCalls(lease.id, verifiers, limit, session.needed_generations)
+            for limit in (verifiers.semaphore, verifiers.paid_semaphore)
+        )
         self._prompts = VerifierPrompts(session.tokenizer)
         self._caller = CallerRewards(journal, lease)
         self._has_external = any(prompt.task.type == "external" for prompt in prompts)
-        self._functions = RewardFunctions(prompts)
+        self._functions = RewardFunctions(len(prompts))
+        self._threshold = ThresholdWatch(settings.success_threshold)
         self._failures: dict[int, str] = {}
+        self._open_prompts = sum(not prompt.closed for prompt in prompts)
+        for prompt in prompts:  # What an earlier owner of the batch learned.
+            if scores := [each for each in prompt.results.values() if isinstance(each, Score)]:
+                self._functions.succeeded(task := traits_of(prompt.task), paid=True)
+                for score in scores:
+                    self._threshold.record(task, score)
 
     async def run(self) -> None:
         """Must be running for as long as any slot is graded."""
         caller = [self._caller.run()] if self._has_external else []
-        await race(self._calls.run(), self._prompts.run(), *caller)
+        await race(self._calls.run(), self._paid_calls.run(), self._prompts.run(), *caller)
 
     @property
     def failure(self) -> str | None:
@@ -65,8 +81,12 @@ class Grader:
             self._prompts.start_decoding(prompt)
 
     def forget(self, prompt: PromptState) -> None:
+        """Called once for each prompt, as it closes."""
         self._prompts.forget(prompt)
         self._failures.pop(prompt.number, None)
+        self._open_prompts -= 1
+        for warning in () if self._open_prompts else self._threshold.warnings():
+            self._warn(warning)
 
     def asks_caller(self, prompt: PromptState, finish_reason: FinishReason) -> bool:
         return prompt.task.type == "external" and self._fixed_reward(finish_reason) is None
@@ -75,28 +95,41 @@ class Grader:
         """Raises `PromptError` if the slot cannot go on, and `VigorError` if the batch cannot."""
         prompt, index = completion.prompt, completion.slot
         if (reward := self._fixed_reward(completion.finish_reason)) is not None:
-            return Score(prompt.number, index, reward)
+            return Score(prompt.number, index, reward, detail="cut off, so given truncated_reward")
+        task = traits_of(prompt.task)
         if prompt.task.type == "external":
-            return await self._caller.wait(prompt, index)
-        return await self._verify(completion, priority)
+            result = await self._caller.wait(prompt, index)
+        else:
+            result = await self._verify(completion, task, priority)
+        if isinstance(result, Score):
+            self._threshold.record(task, result)
+        return result
 
     def _fixed_reward(self, finish_reason: FinishReason) -> float | None:
         return self._truncated_reward if finish_reason == "length" else None
 
-    async def _verify(self, completion: Completion, priority: Priority) -> Score | Fault:
+    async def _verify(
+        self, completion: Completion, task: TaskTraits, priority: Priority
+    ) -> Score | Fault:
         prompt, index = completion.prompt, completion.slot
+        if self._functions.may_cost_money(task):
+            priority.when_needed((is_needed := asyncio.Event()).set)
+            await is_needed.wait()
+        calls = self._paid_calls if self._functions.may_cost_money(task) else self._calls
         prompt_json = await self._prompts.as_json(prompt)
         self._warn(self._tokenizer.warning)
         url, unable_urls = None, set[str]()
         tries = refusals = function_failures = 0
         while True:
-            url, verdict = await self._calls.verify(completion, prompt_json, priority, avoid=url)
+            url, verdict = await calls.verify(completion, prompt_json, priority, avoid=url)
             self._failures.pop(prompt.number, None)
             tries, detail = tries + 1, verdict.detail or "the verifier gave no reason"
             match verdict:
                 case Verdict(status="ok", reward=float(reward)) if math.isfinite(reward):
-                    self._functions.succeeded(prompt.task)
-                    return Score(prompt.number, index, reward, verdict.passed, verdict.total)
+                    self._functions.succeeded(task, paid=verdict.paid)
+                    said = verdict.detail and verdict.detail[:LONGEST_DETAIL]
+                    facts = verdict.passed, verdict.total, verdict.rewards, said
+                    return Score(prompt.number, index, reward, *facts)
                 case Verdict(status="invalid_task"):
                     return Fault(prompt.number, index, f"invalid task: {detail}")
                 case Refused():
@@ -106,10 +139,10 @@ class Grader:
                 case Verdict(failure="setup"):
                     if (unable_urls := unable_urls | {url}) == self._verifier_urls:
                         kind = prompt.task.type
-                        raise VigorError(f"the verifier {url} cannot judge {kind}: {detail}")
+                        raise VigorError(f"the verifier {url} cannot grade {kind} tasks: {detail}")
                 case Verdict(failure="function" | "timeout"):
                     hung = verdict.failure == "timeout"
-                    self._functions.failed(prompt, detail, hung=hung)
+                    self._functions.failed(prompt.number, task, detail, hung=hung)
                     if hung or (function_failures := function_failures + 1) > len(RETRY_PAUSES_S):
                         return Fault(prompt.number, index, detail)
             self._failures[prompt.number] = f"the verifier {url}: {detail}"

@@ -9,7 +9,8 @@ import asyncio
 import msgspec
 
 from vigor_allocator.concurrency import race
-from vigor_allocator.journal.records import StoredTask, unpack_tokens
+from vigor_allocator.grading.tasks import traits_of
+from vigor_allocator.journal.records import unpack_tokens
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.pool.tokenizer import RemoteTokenizer
 from vigor_allocator.pool.types import PromptError
@@ -52,16 +53,9 @@ class VerifierPrompts:
 
     async def _decode(self, prompt: PromptState) -> bytes | PromptError:
         text = None
-        if prompt.stored.tokens and _needs_decoding(prompt.task):
+        if prompt.stored.tokens and traits_of(prompt.task).needs_decoding:
             try:
                 text = await self._tokenizer.decode(unpack_tokens(prompt.stored.tokens))
             except PromptError as error:
                 return error
         return prompt.task.source if text is None else msgspec.json.encode(text)
-
-
-def _needs_decoding(task: StoredTask) -> bool:
-    if task.type == "custom":
-        # A reward function gets its task's own prompt, or else the batch's text or messages.
-        return task.source == b"null" and task.custom().prompt is None
-    return task.type != "external" and not task.source.startswith(b'"')

@@ -27,17 +27,19 @@ _log = logging.getLogger(__name__)
 _LONGEST_BACKOFF_S = 2.0
 _HEALTH_EVERY_S, _HEALTH_TIMEOUT_S = 1.0, 5.0
 _UPLOAD_TRIES, _UPLOAD_POLL_S = 8, 0.05
+_PAID_CALLS_FACTOR = 8
 _FAULT_OF_THE_REQUEST = (400, 413, 422)
 _FAULT_OF_THE_SETUP = (401, 403, 404, 405)
 
 
-class Item(msgspec.Struct):
+class Item(msgspec.Struct, omit_defaults=True):
     """A `VerifyItem` whose task and prompt are JSON already."""
 
     task: msgspec.Raw
     completions: list[str]
     prompt: msgspec.Raw
     finish_reasons: list[str]
+    token_counts: list[int] | None = None
 
 
 class _ErrorReply(msgspec.Struct):
@@ -86,10 +88,11 @@ class Verifiers:
         self._headers = {"Content-Type": "application/json"}
         if settings.api_key:
             self._headers["Authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
-        self.semaphore = asyncio.Semaphore(
-            settings.verifier_concurrency * max(1, len(self._verifiers))
-        )
+        calls = settings.verifier_concurrency * max(1, len(self._verifiers))
+        self.semaphore = asyncio.Semaphore(calls)
         """Held by the caller for the length of each call."""
+        self.paid_semaphore = asyncio.Semaphore(calls * _PAID_CALLS_FACTOR)
+        """In its place for a call that waits for the judge or an async function, not for a CPU."""
         self.urls = frozenset(settings.verifier)
 
     @contextlib.asynccontextmanager

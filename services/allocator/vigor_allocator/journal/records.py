@@ -9,7 +9,6 @@ A batch of format 1 is a valid one of format 2, and becomes one when it is claim
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -56,13 +55,6 @@ class StoredPrompt(Record):
     """Null until the prompt has been tokenized."""
 
 
-class CustomFields(msgspec.Struct):
-    """The fields of a `CustomTask` that the allocator reads."""
-
-    name: str
-    prompt: Any = None
-
-
 class StoredTask(Record):
     """What only the owner needs of a prompt."""
 
@@ -75,9 +67,6 @@ class StoredTask(Record):
     temperature: float | None
     flaw: str | None
     """Why no engine could take it, if that was plain at acceptance."""
-
-    def custom(self) -> CustomFields:
-        return msgspec.json.decode(self.task, type=CustomFields)
 
 
 class _StoredTrajectory(Record):
@@ -112,6 +101,9 @@ class Score(Record, gc=False):
     reward: float
     passed: int | None = None
     total: int | None = None
+    rewards: dict[str, float] | None = None
+    """Null for a reward of one part."""
+    detail: str | None = None
 
 
 class Fault(Record):
@@ -164,8 +156,15 @@ class Ask(Record):
     size: int
 
 
-Answers = list[tuple[str, int, float | None]]
-"""One entry of the `answers` log: prompt id, index and reward."""
+class CallerAnswer(Record):
+    """The caller's reward for a rollout. One entry of the `answers` log is a list of these."""
+
+    prompt_id: str
+    index: int
+    reward: float | None
+    rewards: dict[str, float] | None = None
+    detail: str | None = None
+
 
 ASK_OPEN, ASK_SETTLED = b"?", b"."
 

@@ -12,6 +12,7 @@ from vigor_allocator.run.slots import Slots
 from vigor_allocator.run.writer import Writer
 from vigor_core import ClosedGroup, Planner, Rules, is_mixed
 from vigor_proto.batches import BatchSettings, Prior
+from vigor_proto.rewards import correctness_of
 
 T = TypeVar("T")
 
@@ -90,6 +91,8 @@ class PlanLoop:
 
 def _record(planner: Planner, results: Iterable[Score | Fault]) -> None:
     for result in results:
-        if result.index is not None:
-            reward = result.reward if isinstance(result, Score) else None
-            planner.record(result.prompt, result.index, reward)
+        if isinstance(result, Score):
+            correctness = correctness_of(result.reward, result.rewards)
+            planner.record(result.prompt, result.index, result.reward, correctness)
+        elif result.index is not None:
+            planner.record(result.prompt, result.index, None)

@@ -47,7 +47,7 @@ class Slots:
                 trajectory = await self._producer.produce(prompt, index, priority)
                 asks_caller = self._grader.asks_caller(prompt, trajectory.finish_reason)
                 self._writer.generated(prompt, index, trajectory, asks_caller=asks_caller)
-            completion = Completion(prompt, index, trajectory.text, trajectory.finish_reason)
+            completion = Completion.of(prompt, index, trajectory)
             del trajectory  # The journal has its tokens, and grading may take minutes.
             result = await self._grader.grade(completion, priority)
         except PromptError as error:
