@@ -1,5 +1,5 @@
-"""200 batches under kills and pauses, each compared with its undisturbed twin; and how long a
-takeover takes with the default lease. The engines are simulated; everything else is real."""
+"""200 batches under kills, pauses and pushes, each compared with its undisturbed twin; and how long
+a takeover takes with the default lease. The engines are simulated; everything else is real."""
 
 import argparse
 import sys
@@ -35,7 +35,7 @@ def main() -> None:
         counts = fault_run(args.batches, args.seed, folder, verifier)
     for name, count in sorted(counts.items()):
         print(f"{name:22}{count:6}")
-    sys.exit(bool(counts["changed"] or counts["internal errors"]))
+    sys.exit(bool(counts["changed"] or counts["wrong versions"] or counts["internal errors"]))
 
 
 if __name__ == "__main__":

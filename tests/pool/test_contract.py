@@ -9,7 +9,7 @@ import json
 import pytest
 from aiohttp import test_utils, web
 
-from tests.support.pools import eventually
+from tests.support.pools import Replica, eventually, prompt
 from tests.support.processes import ROOT, vigor_server
 from vigor_allocator.pool.engines.detect import detect
 from vigor_allocator.pool.engines.faults import EngineFault, LoadFailed, UnknownToken
@@ -240,3 +240,27 @@ async def test_the_built_in_engine_keeps_the_same_contract(connections, tiny_mod
             len(token_ids) - 1 :
         ]
         assert list(sample.span.logprobs) == pytest.approx(expected, abs=1e-4)
+
+        await api.set_label("default")
+        await assert_pushes_cut_its_rollouts(server, [pushed, tiny_model])
+
+
+async def assert_pushes_cut_its_rollouts(server, folders):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from tests.support.spans import assert_true_to_its_versions
+
+    models = [AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
+    tokenizer = AutoTokenizer.from_pretrained(folders[0])
+    sampling = {"max_tokens": 300, "temperature": 0.8, "stop": ["ab"]}
+    async with Replica(server) as allocator:
+        session = await allocator.open(pin_policy=False, sampling=sampling)
+        prepared = await session.prepare(prompt(5, 6))
+        running = asyncio.gather(*(session.start(prepared, seed) for seed in range(4)))
+        for version in range(1, 20):
+            if not (await asyncio.wait([running], timeout=0.02 * version))[0]:
+                await allocator.put(version, str(folders[version % 2]))
+        rollouts = await running
+    for rollout in rollouts:
+        assert_true_to_its_versions(rollout, [5, 6], lambda v: models[v % 2], tokenizer, sampling)
+    assert max(len(rollout.spans) for rollout in rollouts) > 1
