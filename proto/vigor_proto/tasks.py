@@ -70,6 +70,13 @@ class StdioCase(Strict):
 class StdioTests(_Tagged):
     style: Literal["stdio"] = "stdio"
     cases: list[StdioCase] = Field(max_length=MAX_TEST_CASES)
+    ignore_case: bool = False
+    """Upper and lower case match, as `YES` and `Yes` do in many contests."""
+    ignore_spacing: bool = False
+    """Only the words count, and not the spaces or line breaks between them."""
+    checker: str | None = Field(None, max_length=2**20)
+    """Python that defines `check(input, expected, output) -> bool`, for a problem with several
+    right outputs. It replaces the comparison."""
 
 
 class CallCase(Strict):
@@ -101,6 +108,8 @@ InlineTests = Annotated[StdioTests | CallTests | AssertTests, Field(discriminato
 
 class CodeTask(_Tagged):
     type: Literal["code"] = "code"
+    language: Literal["python", "cpp"] = "python"
+    """C++ is judged by `stdio` tests only."""
     tests: StdioTests | CallTests | AssertTests | StoredTests = Field(discriminator="style")
     scoring: Literal["all_pass", "pass_rate"] = "all_pass"
     time_limit_s: float = Field(6, gt=0, le=120)

@@ -9,6 +9,17 @@ from vigor_verifier.code import names
 from vigor_verifier.code.blocks import MOST_CHARACTERS, assemble
 
 _PYTHON_TAGS = frozenset({"python", "python3", "py", "py3", "pypy", "pypy3"})
+_CPP_TAGS = frozenset(
+    {
+        "c",
+        "cc",
+        "cxx",
+        *(name + year for name in ("cpp", "c++") for year in ("", "11", "14", "17", "20", "23")),
+    }
+)
+_MAIN = re.compile(r"\bmain\s*+\([^()]{0,100}+\)\s*+(?:->\s*+int\s*+)?(?:\{|try\b|//|/\*)")
+_INCLUDE = re.compile(r"(?m)^[ \t]*+#[ \t]*+include\b")
+_CPP_START = re.compile(r"#[ \t]*+(?:include|pragma|define)\b|(?m:^(?:using|extern|int) )")
 # Models also open a fence at the end of a sentence, and write on after they close one.
 _OPENING = re.compile(r"(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)([^`]*+)")
 _CLOSING = re.compile(r"([ \t]*+)(`{3,}+|~{3,}+)(?![\w'\"])")
@@ -33,20 +44,8 @@ def extract_program(
     reply: str, prefix: str = "", wanted: frozenset[str] = frozenset(), *, is_cut_off: bool = False
 ) -> str:
     """`wanted` holds the names that the tests take from the program, if it is not a script."""
-    text = reply.removeprefix("\ufeff").replace("\r\n", "\n")
-    fences = [
-        (fence, is_closed)
-        for fence, is_closed in _fences(_reopened(text))
-        if not fence.tag or fence.tag in _PYTHON_TAGS
-    ]
-    # A fence that never closes counts only if no whole one of its kind exists.
-    whole_kinds = {bool(fence.tag) for fence, is_closed in fences if is_closed}
-    blocks = [
-        fence
-        for fence, is_closed in fences
-        if is_closed or not (is_cut_off or bool(fence.tag) in whole_kinds)
-    ]
-    if blocks:
+    text = _plain(reply)
+    if blocks := _blocks(_reopened(text), _PYTHON_TAGS, is_cut_off):
         tagged = [_dedented(fence) for fence in blocks if fence.tag]
         every = [_dedented(fence) for fence in blocks]
         code = assemble(tagged, every, wanted, prefix)
@@ -60,6 +59,43 @@ def extract_program(
         return code
     # Python accepts these imports only at the very top.
     return "".join(_FUTURE_IMPORT.findall(code)) + _joined(prefix, _FUTURE_IMPORT.sub("", code))
+
+
+def extract_cpp(reply: str, prefix: str = "", *, is_cut_off: bool = False) -> str:
+    """The last block that defines `main`, with the earlier parts that it continues."""
+    text = _plain(reply)
+    fences = _blocks(text, _CPP_TAGS, is_cut_off)
+    blocks = [_dedented(fence) for fence in fences]
+    mains = [place for place, block in enumerate(blocks) if _MAIN.search(block)]
+    if not mains:
+        bare = text.partition("```")[0]
+        start = _CPP_START.search(bare)
+        is_whole = start and _MAIN.search(bare) and not (is_cut_off and bare == text)
+        code = bare[start.start() : bare.rfind("}") + 1] if start and is_whole else ""
+        code = code or "".join(blocks[-1:])
+        return code and f"{prefix}\n{code}".removeprefix("\n")
+    # A block with its own includes is a program. A later `main` without them may only show its use.
+    whole = [place for place in mains if _INCLUDE.search(blocks[place])]
+    first = last = (whole or mains)[-1]
+    if not whole:
+        first = max((n for n in range(last) if _INCLUDE.search(blocks[n])), default=last)
+    parts = [blocks[n] for n in range(first, last) if n not in mains and fences[n].tag]
+    return "\n".join(filter(None, [prefix, *parts, blocks[last]]))
+
+
+def _plain(reply: str) -> str:
+    return reply.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _blocks(text: str, tags: frozenset[str], is_cut_off: bool) -> list[_Fence]:
+    fences = [each for each in _fences(text) if not each[0].tag or each[0].tag in tags]
+    # A fence that never closes counts only if no whole one of its kind exists.
+    whole_kinds = {bool(fence.tag) for fence, is_closed in fences if is_closed}
+    return [
+        fence
+        for fence, is_closed in fences
+        if is_closed or not (is_cut_off or bool(fence.tag) in whole_kinds)
+    ]
 
 
 def _untagged(text: str) -> str:

@@ -11,12 +11,14 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from vigor_proto.tasks import CodeTask, StoredTests
 from vigor_proto.verify import Verdict
-from vigor_verifier.code.extract import extract_program
+from vigor_verifier.code.cpp import CppCompiler
+from vigor_verifier.code.extract import extract_cpp, extract_program
 from vigor_verifier.code.result_cache import ResultCache
 from vigor_verifier.code.settings import CodeSettings
 from vigor_verifier.code.store import SuiteStore
 from vigor_verifier.code.suite_run import LONG_TEXT, SuiteRun
 from vigor_verifier.code.suites import Suite, prepare
+from vigor_verifier.code.toolchain import Toolchain
 from vigor_verifier.sandbox.pool import SandboxPool
 from vigor_verifier.sandbox.protocol import MB, SandboxError, SandboxSetupError, UnusableTestError
 
@@ -29,6 +31,7 @@ class CodeJudge:
 
     def __init__(self, settings: CodeSettings, workers: int, registry: CollectorRegistry) -> None:
         self.pool = SandboxPool(settings.code_workers or workers, settings.scratch_dir, registry)
+        self._compiler = CppCompiler(self.pool, settings.scratch_dir)
         self.store = SuiteStore(settings.test_set_cache_mb * MB)
         self._verdicts: ResultCache[Verdict] = ResultCache(_REMEMBERED_VERDICTS)
         stored = Gauge("vigor_verifier_test_set_bytes", "Stored test sets.", registry=registry)
@@ -42,6 +45,7 @@ class CodeJudge:
 
     async def __aexit__(self, *_: object) -> None:
         await self._verdicts.cancel_all()
+        await self._compiler.close()
         await self.pool.stop()
 
     @property
@@ -73,25 +77,43 @@ class CodeJudge:
             return [Verdict(status="error", detail=detail)] * len(completions)
         if suite.fault:
             return [Verdict(status="invalid_task", detail=suite.fault)] * len(completions)
+        if task.language == "cpp" and not suite.is_stdio:
+            detail = "C++ is judged by stdio tests only"
+            return [Verdict(status="invalid_task", detail=detail)] * len(completions)
+        try:
+            toolchain = await self._compiler.toolchain() if task.language == "cpp" else None
+        except SandboxError as error:
+            return [unjudged(error)] * len(completions)
         pairs = zip(completions, finish_reasons or ["stop"] * len(completions), strict=True)
         return await asyncio.gather(
-            *(self._judge_one(task, suite, text, reason == "length") for text, reason in pairs)
+            *(
+                self._judge_one(task, suite, toolchain, text, reason == "length")
+                for text, reason in pairs
+            )
         )
 
-    async def _judge_one(self, task: CodeTask, suite: Suite, text: str, is_cut: bool) -> Verdict:
-        extract = partial(extract_program, text, task.prefix, suite.wanted, is_cut_off=is_cut)
+    async def _judge_one(
+        self, task: CodeTask, suite: Suite, toolchain: Toolchain | None, text: str, is_cut: bool
+    ) -> Verdict:
+        find = extract_cpp if toolchain else partial(extract_program, wanted=suite.wanted)
+        extract = partial(find, text, task.prefix, is_cut_off=is_cut)
         source = await asyncio.to_thread(extract) if len(text) > LONG_TEXT else extract()
         if not source.strip():
             detail = f"the completion {'was cut off with no whole' if is_cut else 'has no'} program"
             return Verdict(status="ok", reward=0.0, passed=0, total=len(suite.cases), detail=detail)
         name = hashlib.sha256(source.encode(errors="surrogatepass")).digest()
         limits = task.time_limit_s, task.memory_limit_mb
-        key = (suite.digest, name, len(task.prefix), task.scoring, *limits)
+        key = (suite.digest, name, len(task.prefix), task.language, task.scoring, *limits)
         try:
-            return await self._verdicts.get(key, SuiteRun(self.pool, task, suite, source).run)
-        except UnusableTestError as error:
-            return Verdict(status="invalid_task", detail=str(error))
-        except SandboxSetupError as error:
-            return Verdict(status="error", failure="setup", detail=str(error))
-        except SandboxError as error:
-            return Verdict(status="error", detail=str(error))
+            suite_run = SuiteRun(self.pool, task, suite, source, toolchain)
+            return await self._verdicts.get(key, suite_run.run)
+        except (UnusableTestError, SandboxError) as error:
+            return unjudged(error)
+
+
+def unjudged(error: UnusableTestError | SandboxError) -> Verdict:
+    if isinstance(error, UnusableTestError):
+        return Verdict(status="invalid_task", detail=str(error))
+    if isinstance(error, SandboxSetupError):
+        return Verdict(status="error", failure="setup", detail=str(error))
+    return Verdict(status="error", detail=str(error))

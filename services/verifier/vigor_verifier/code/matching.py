@@ -4,7 +4,7 @@ import json
 import math
 import re
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 # The slack keeps a difference of exactly one millionth inside, whatever binary rounding does.
 _TOLERANCE = 1e-6 * (1 + 1e-6)
@@ -13,8 +13,23 @@ _NUMBER = re.compile(rb"[+-]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][+-]?+\d++)?+")
 _GAPS = re.compile(rb"(\s+)")
 
 
-def output_matches(printed: bytes, expected: bytes) -> bool:
-    printed, expected = printed.rstrip(), expected.rstrip()
+class Leniency(NamedTuple):
+    ignore_case: bool = False
+    ignore_spacing: bool = False
+
+    def applied_to(self, output: bytes) -> bytes:
+        if self.ignore_case:
+            output = (
+                output.decode(errors="surrogateescape").lower().encode(errors="surrogateescape")
+            )
+        return b"\n".join(output.split()) if self.ignore_spacing else output.rstrip()
+
+
+EXACT = Leniency()
+
+
+def output_matches(printed: bytes, expected: bytes, leniency: Leniency = EXACT) -> bool:
+    printed, expected = leniency.applied_to(printed), leniency.applied_to(expected)
     if printed == expected:
         return True
     if printed.count(b"\n") != expected.count(b"\n"):

@@ -5,14 +5,16 @@ from collections import deque
 
 from vigor_proto.tasks import CodeTask
 from vigor_proto.verify import Verdict
+from vigor_verifier.code.cpp import CompileError, build
 from vigor_verifier.code.suites import Suite, why_failed
+from vigor_verifier.code.toolchain import Toolchain
 from vigor_verifier.sandbox.pool import RunOutput, SandboxPool, SandboxWorker
 from vigor_verifier.sandbox.protocol import (
     MB,
     NOT_PYTHON,
     UNUSED,
     Limits,
-    Program,
+    NativeProgram,
     SandboxError,
     UnusableTestError,
 )
@@ -28,7 +30,17 @@ class SuiteRun:
     A slow program also uses idle workers, because a training step waits for its last verdict.
     """
 
-    def __init__(self, pool: SandboxPool, task: CodeTask, suite: Suite, source: str) -> None:
+    def __init__(
+        self,
+        pool: SandboxPool,
+        task: CodeTask,
+        suite: Suite,
+        source: str,
+        toolchain: Toolchain | None,
+    ) -> None:
+        """With a `toolchain`, the source is C++."""
+        self._toolchain = toolchain
+        self._executable: NativeProgram | None = None
         self._pool = pool
         self._task = task
         self._suite = suite
@@ -42,6 +54,14 @@ class SuiteRun:
     async def run(self) -> Verdict:
         try:
             async with asyncio.TaskGroup() as helpers, self._pool.borrow() as worker:
+                if failure := await self._compile(worker):
+                    return Verdict(
+                        status="ok",
+                        reward=0.0,
+                        passed=0,
+                        total=len(self._suite.cases),
+                        detail=failure,
+                    )
                 while self._unstarted:
                     if self._spent_s > _SLOW_S:
                         for _ in range(min(self._pool.spare, len(self._unstarted) - 1)):
@@ -50,6 +70,15 @@ class SuiteRun:
         except* (SandboxError, UnusableTestError) as errors:
             raise errors.exceptions[0] from None
         return self._verdict()
+
+    async def _compile(self, worker: SandboxWorker) -> str | None:
+        """Returns why the program does not compile, if it does not."""
+        if self._toolchain:
+            try:
+                self._executable = await build(self._toolchain, worker, self._source)
+            except CompileError as error:
+                return f"does not compile: {error}"
+        return None
 
     async def _run_on_spare_workers(self) -> None:
         while self._unstarted and self._pool.spare:
@@ -60,18 +89,19 @@ class SuiteRun:
         index = self._unstarted.popleft()
         case = self._suite.cases[index]
         program, stdin, test = self._suite.job(self._source, self._task.prefix, case)
-        limits = Limits(self._task.time_limit_s, self._task.memory_limit_mb * MB, case.output_limit)
+        memory_bytes = self._task.memory_limit_mb * MB
+        limits = Limits(self._task.time_limit_s, memory_bytes, self._suite.output_limit(case))
         try:
-            outcome = await worker.run(program, limits, stdin, test)
+            outcome = await worker.run(self._executable or program, limits, stdin, test)
         except SandboxError:
             # Raises its own error if the sandbox no longer works at all.
             await worker.check()
             raise
         self._spent_s += outcome.ending.time_s
-        if len(case.expected) > LONG_TEXT:
-            failure = await asyncio.to_thread(self._why_failed, index, program, outcome)
-        else:
-            failure = self._why_failed(index, program, outcome)
+        try:
+            failure = await self._why_failed(worker, index, outcome)
+        except UnusableTestError as error:
+            raise UnusableTestError(f"test {index + 1}: {error}") from None
         if failure is None:
             self._passed += 1
             self._passed_without_program += outcome.test_report == UNUSED
@@ -80,11 +110,17 @@ class SuiteRun:
         if self._task.scoring == "all_pass" or outcome.report.startswith(NOT_PYTHON):
             self._unstarted.clear()
 
-    def _why_failed(self, index: int, program: Program, outcome: RunOutput) -> str | None:
-        try:
-            return why_failed(program, self._suite.cases[index], outcome)
-        except UnusableTestError as error:
-            raise UnusableTestError(f"test {index + 1}: {error}") from None
+    async def _why_failed(
+        self, worker: SandboxWorker, index: int, outcome: RunOutput
+    ) -> str | None:
+        suite, case = self._suite, self._suite.cases[index]
+        if len(case.expected) > LONG_TEXT:
+            failure = await asyncio.to_thread(why_failed, suite, case, outcome)
+        else:
+            failure = why_failed(suite, case, outcome)
+        if failure or not suite.checker:
+            return failure
+        return await suite.checker.why_failed(worker, index, *case, outcome.stdout)
 
     def _verdict(self) -> Verdict:
         total = len(self._suite.cases)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from vigor_proto.tasks import AssertTests, CallTests, StdioTests
 from vigor_verifier.code import asserts
-from vigor_verifier.code.matching import output_matches, result_matches
+from vigor_verifier.code.checkers import Checker
+from vigor_verifier.code.matching import EXACT, Leniency, output_matches, result_matches
 from vigor_verifier.sandbox.pool import RunOutput
 from vigor_verifier.sandbox.protocol import (
     MAX_FILE_BYTES,
@@ -34,11 +35,6 @@ class Case(NamedTuple):
     """Standard input, the JSON of the arguments, or the marshalled `Test`."""
     expected: bytes = b""
 
-    @property
-    def output_limit(self) -> int:
-        """Room for longer decimals and trailing whitespace."""
-        return min(MAX_FILE_BYTES, MB + 8 * len(self.expected))
-
 
 @dataclass(frozen=True)
 class Suite:
@@ -50,11 +46,22 @@ class Suite:
     """The names that the tests may take from the program. There are none with `stdio`."""
     fault: str | None = None
     """Why no program can be judged by it."""
+    leniency: Leniency = EXACT
+    checker: Checker | None = None
+
+    @property
+    def is_stdio(self) -> bool:
+        return not (self.function or self.setup)
+
+    def output_limit(self, case: Case) -> int:
+        """Room for longer decimals and trailing whitespace, or for another right output."""
+        return min(MAX_FILE_BYTES, (16 if self.checker else 1) * MB + 8 * len(case.expected))
 
     @property
     def size_bytes(self) -> int:
         cases = sum(len(case.given) + len(case.expected) + _OVERHEAD_BYTES for case in self.cases)
-        return cases + len(self.setup or b"") + _OVERHEAD_BYTES
+        shared = len(self.setup or b"") + (len(self.checker.source) if self.checker else 0)
+        return cases + shared + _OVERHEAD_BYTES
 
     def job(self, source: str, prefix: str, case: Case) -> tuple[Program, bytes, Test | None]:
         """What to run for a case: the program, its standard input, and its assert-style test."""
@@ -67,13 +74,16 @@ class Suite:
 
 
 def prepare(tests: StdioTests | CallTests | AssertTests) -> Suite:
-    function = setup = None
+    function = setup = checker = None
+    leniency = EXACT
     wanted: frozenset[str] = frozenset()
     try:
         if not tests.cases:
             raise UnusableTestError("the test set has no cases")
         if isinstance(tests, StdioTests):
             cases = [Case(_text(case.input), _text(case.output)) for case in tests.cases]
+            leniency = Leniency(tests.ignore_case, tests.ignore_spacing)
+            checker = None if tests.checker is None else Checker(tests.checker)
         elif isinstance(tests, CallTests):
             function = _function_name(tests.function)
             wanted = frozenset([function])
@@ -86,7 +96,7 @@ def prepare(tests: StdioTests | CallTests | AssertTests) -> Suite:
     except UnusableTestError as fault:
         return Suite(b"", fault=str(fault))
     digest = hashlib.sha256(tests.model_dump_json().encode()).digest()
-    return Suite(digest, cases, function, setup, wanted)
+    return Suite(digest, cases, function, setup, wanted, leniency=leniency, checker=checker)
 
 
 def _text(text: str) -> bytes:
@@ -103,8 +113,11 @@ def _function_name(name: str) -> str:
     return name
 
 
-def why_failed(program: Program, case: Case, outcome: RunOutput) -> str | None:
-    """None if the test passed. Raises `UnusableTestError` if the fault is the test's."""
+def why_failed(suite: Suite, case: Case, outcome: RunOutput) -> str | None:
+    """None if the test passed, or only its checker remains to be asked.
+
+    Raises `UnusableTestError` if the fault is the test's.
+    """
     ending, kind, body = outcome.ending, outcome.report[:1], outcome.report[1:]
     if ending.cause != "exit":
         return f"over the {_LIMIT_NAMES[ending.cause]} limit"
@@ -114,9 +127,10 @@ def why_failed(program: Program, case: Case, outcome: RunOutput) -> str | None:
         return _message(body)
     if ending.exit_code:
         return f"exited with status {ending.exit_code}"
-    if program.is_script:
-        return None if output_matches(outcome.stdout, case.expected) else "wrong output"
-    if program.serves_test:
+    if suite.is_stdio:
+        passes = suite.checker or output_matches(outcome.stdout, case.expected, suite.leniency)
+        return None if passes else "wrong output"
+    if suite.setup:
         kind, body = outcome.test_report[:1], outcome.test_report[1:]
         if kind == UNUSABLE:
             raise UnusableTestError(_message(body))
@@ -124,7 +138,7 @@ def why_failed(program: Program, case: Case, outcome: RunOutput) -> str | None:
             return _message(body) if kind == RAISED else None
     if kind != RETURNED:
         return "exited before the test ended"
-    return None if program.serves_test or result_matches(body, case.expected) else "wrong result"
+    return None if suite.setup or result_matches(body, case.expected) else "wrong result"
 
 
 def _message(body: bytes) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from vigor_verifier.sandbox.protocol import SandboxError
 from vigor_verifier.sandbox.syscalls import syscall
 
-_WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 1, 1 << 2, 1 << 3
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 _REMOVE_DIR, _REMOVE_FILE, _MAKE_DIR, _MAKE_FILE = 1 << 4, 1 << 5, 1 << 7, 1 << 8
 _REFER, _TRUNCATE = 1 << 13, 1 << 14
 _READ = _READ_FILE | _READ_DIR
@@ -22,17 +22,20 @@ _ASK_VERSION = 1
 _PATH_BENEATH = 1
 
 
-def build_ruleset(scratch: str) -> int:
-    """A descriptor for `enforce`. The folders of `sys.path` become readable."""
+def build_ruleset(scratch: str, native_paths: tuple[str, ...] | None) -> int:
+    """A descriptor for `enforce`.
+
+    Python may read the folders of `sys.path`. An executable gets `native_paths` in their place.
+    """
     handled = (1 << _RIGHTS_BY_VERSION[min(_version(), 3)]) - 1
     ruleset = syscall("landlock_create_ruleset", struct.pack("Q", handled), 8, 0)
-    for path, rights in _grants(scratch):
+    for path, rights in _grants(scratch, native_paths):
         try:
             target = os.open(path, os.O_PATH)
         except (FileNotFoundError, PermissionError):
             continue
         if not Path(path).is_dir():
-            rights &= _READ_FILE | _WRITE_FILE
+            rights &= _EXECUTE | _READ_FILE | _WRITE_FILE
         rule = struct.pack("=Qi", rights & handled, target)
         syscall("landlock_add_rule", ruleset, _PATH_BENEATH, rule, 0)
         os.close(target)
@@ -53,13 +56,18 @@ def _version() -> int:
         ) from None
 
 
-def _grants(scratch: str) -> Iterator[tuple[str, int]]:
+def _grants(scratch: str, native_paths: tuple[str, ...] | None) -> Iterator[tuple[str, int]]:
     yield scratch, _READ | _EDIT
     yield os.devnull, _READ_FILE | _WRITE_FILE
-    for path in (*sys.path, "/dev/urandom", "/usr/share/zoneinfo"):
+    for path in ("/dev/urandom", "/usr/share/zoneinfo", "/etc/ld.so.cache"):
+        yield path, _READ
+    if native_paths is not None:
+        yield from ((path, _READ_FILE | _EXECUTE) for path in native_paths)
+        return
+    for path in sys.path:
         yield path, _READ
     # Extension modules load shared libraries: the system's, or those of a conda environment.
-    for path in ("/etc/ld.so.cache", f"{sys.base_prefix}/lib", *_library_folders()):
+    for path in (f"{sys.base_prefix}/lib", *_library_folders()):
         yield path, _READ_FILE
 
 

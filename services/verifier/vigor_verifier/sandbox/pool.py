@@ -22,15 +22,15 @@ from vigor_verifier.sandbox.protocol import (
     MB,
     Ending,
     Limits,
+    NativeProgram,
     Program,
     SandboxError,
     SandboxSetupError,
     Test,
 )
-from vigor_verifier.sandbox.syscalls import syscall, this_architecture
+from vigor_verifier.sandbox.syscalls import memory_file, this_architecture
 
 _log = logging.getLogger(__name__)
-_MFD_CLOEXEC = 1
 _GRACE_S = 30
 
 # The package's folder leaves the path again, or programs could read it.
@@ -78,21 +78,24 @@ class RunOutput(NamedTuple):
 class _WarmInterpreter:
     """One warm interpreter. It ends when its socket closes, as it does if the service dies."""
 
-    def __init__(self, scratch_root: Path | None) -> None:
+    def __init__(self, scratch_root: Path | None, preload: str) -> None:
         self._serial = 0
-        self._folder = _make_scratch_folder(scratch_root)
+        self._folder = make_scratch_folder(scratch_root)
         with contextlib.ExitStack() as undo:
             undo.callback(scratch.remove, self._folder)
             self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             undo.enter_context(self._socket)
             with theirs:
-                self._process = _spawn(theirs.fileno(), self._folder)
+                self._process = _spawn(theirs.fileno(), self._folder, preload)
             undo.pop_all()
         self._socket.setblocking(False)
 
-    async def run(self, limits: Limits, files: list[int]) -> Ending:
+    async def run(
+        self, limits: Limits, files: list[int], native_paths: tuple[str, ...] | None
+    ) -> Ending:
         self._serial += 1
-        socket.send_fds(self._socket, [marshal.dumps((self._serial, tuple(limits)))], files)
+        request = marshal.dumps((self._serial, tuple(limits), native_paths))
+        socket.send_fds(self._socket, [request], files)
         try:
             async with asyncio.timeout(limits.stall_s + _GRACE_S):
                 while True:
@@ -125,14 +128,14 @@ class _WarmInterpreter:
         scratch.remove(self._folder)
 
 
-def _spawn(channel: int, folder: str) -> "subprocess.Popen[bytes]":
+def _spawn(channel: int, folder: str, preload: str) -> "subprocess.Popen[bytes]":
     packages = site.getsitepackages()
     if site.ENABLE_USER_SITE:
         packages.insert(0, site.getusersitepackages())
     root = Path(__file__).parents[2]
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return subprocess.Popen(
-        [sys.executable, "-SPB", "-c", _BOOT, root, str(channel), folder, *packages],
+        [sys.executable, "-SPB", "-c", _BOOT, root, str(channel), folder, preload, *packages],
         env={**_VARIABLES, **inherited, "HOME": folder, "TMPDIR": folder},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -142,7 +145,7 @@ def _spawn(channel: int, folder: str) -> "subprocess.Popen[bytes]":
     )
 
 
-def _make_scratch_folder(root: Path | None) -> str:
+def make_scratch_folder(root: Path | None) -> str:
     # Under a read-only root, a container still has /dev/shm.
     candidates = [root] if root else [Path(os.environ.get("TMPDIR", "/tmp")), Path("/dev/shm")]
     for candidate in candidates:
@@ -153,11 +156,8 @@ def _make_scratch_folder(root: Path | None) -> str:
 
 
 def _memory_file(stack: contextlib.ExitStack, content: bytes = b"") -> int:
-    file = syscall("memfd_create", b"sandbox", _MFD_CLOEXEC)
+    file = memory_file(content)
     stack.callback(os.close, file)
-    written = 0
-    while written < len(content):
-        written += os.pwrite(file, memoryview(content)[written:], written)
     return file
 
 
@@ -168,13 +168,17 @@ def _read(file: int, most_bytes: int) -> bytes:
 class SandboxWorker:
     """Runs one program at a time. Its process starts when it is first needed."""
 
-    def __init__(self, scratch_root: Path | None, runs: Counter) -> None:
-        self._scratch_root = scratch_root
+    def __init__(self, scratch_root: Path | None, preload: str, runs: Counter) -> None:
+        self._scratch_root, self._preload = scratch_root, preload
         self._runs = runs
         self._process: _WarmInterpreter | None = None
 
     async def run(
-        self, program: Program, limits: Limits, stdin: bytes = b"", test: Test | None = None
+        self,
+        program: Program | NativeProgram,
+        limits: Limits,
+        stdin: bytes = b"",
+        test: Test | None = None,
     ) -> RunOutput:
         """Raises `SandboxError` if the sandbox fails, and fails again in a new process."""
         try:
@@ -196,7 +200,7 @@ class SandboxWorker:
             raise SandboxSetupError(f"code tasks are refused: {reason}")
 
     async def _attempt(
-        self, program: Program, limits: Limits, stdin: bytes, test: Test | None
+        self, program: Program | NativeProgram, limits: Limits, stdin: bytes, test: Test | None
     ) -> RunOutput:
         try:
             outcome = await self._exchange(program, limits, stdin, test)
@@ -210,15 +214,16 @@ class SandboxWorker:
         return outcome
 
     async def _exchange(
-        self, program: Program, limits: Limits, stdin: bytes, test: Test | None
+        self, program: Program | NativeProgram, limits: Limits, stdin: bytes, test: Test | None
     ) -> RunOutput:
-        self._process = self._process or _WarmInterpreter(self._scratch_root)
+        self._process = self._process or _WarmInterpreter(self._scratch_root, self._preload)
         with contextlib.ExitStack() as stack:
             nowhere = os.open(os.devnull, os.O_RDWR)
             stack.callback(os.close, nowhere)
+            has_stdout = isinstance(program, NativeProgram) or program.is_script
             outputs = [
                 _memory_file(stack) if is_kept else nowhere
-                for is_kept in (program.is_script, program.keep_stderr, True)
+                for is_kept in (has_stdout, program.keep_stderr, True)
             ]
             job = _memory_file(stack, marshal.dumps(tuple(program)))
             files = [_memory_file(stack, stdin), *outputs, job]
@@ -226,7 +231,11 @@ class SandboxWorker:
                 outputs.append(_memory_file(stack))
                 job = _memory_file(stack, marshal.dumps(tuple(test)))
                 files += [nowhere, nowhere, nowhere, outputs[-1], job]
-            ending = await self._process.run(limits, files)
+            native_paths = None
+            if isinstance(program, NativeProgram):
+                native_paths = program.paths
+                files += program.attachment[1:] if program.attachment else ()
+            ending = await self._process.run(limits, files, native_paths)
             return RunOutput(ending, *(_read(file, limits.output_bytes) for file in outputs))
 
     async def stop(self) -> None:
@@ -236,7 +245,10 @@ class SandboxWorker:
 
 
 class SandboxPool:
-    def __init__(self, size: int, scratch_root: Path | None, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, size: int, scratch_root: Path | None, registry: CollectorRegistry, preload: str = ""
+    ) -> None:
+        """`preload` names modules that each worker imports before it forks."""
         self.refusal: str | None = "the sandbox has not started"
         """Why no program can run here, if none can."""
         self.cannot_work = False
@@ -244,7 +256,7 @@ class SandboxPool:
         self.waiting = 0
         prefix = "vigor_verifier_sandbox"
         runs = Counter(f"{prefix}_runs", "Runs, by what ended them.", ["cause"], registry=registry)
-        self._workers = [SandboxWorker(scratch_root, runs) for _ in range(size)]
+        self._workers = [SandboxWorker(scratch_root, preload, runs) for _ in range(size)]
         self._idle = list(self._workers)
         self._semaphore = asyncio.Semaphore(size)
         for name, meaning, read in (

@@ -75,6 +75,19 @@ class Program(NamedTuple):
         return not (self.call or self.serves_test)
 
 
+class NativeProgram(NamedTuple):
+    """An executable: a tool of the compiler, or what those made of a program."""
+
+    command: tuple[str, ...]
+    paths: tuple[str, ...]
+    """The files and folders that it may read, and start from."""
+    image: bytes = b""
+    """The executable itself, if `command` does not name an installed one."""
+    keep_stderr: bool = False
+    attachment: tuple[str, int] | None = None
+    """A path in the scratch folder, and a sealed file of the service that is to appear there."""
+
+
 Definition = tuple[tuple[str, ...], bytes]
 """The names for which a statement is needed, and its code."""
 
@@ -111,7 +124,7 @@ class Test(NamedTuple):
 
 
 def read_job(file: int) -> Any:
-    """The fields of a `Program` or a `Test`."""
+    """The fields of a `Program`, a `NativeProgram` or a `Test`."""
     return marshal.loads(os.pread(file, os.fstat(file).st_size, 0))
 
 

@@ -25,7 +25,7 @@ class Usage:
         for parent, name, inode in _entries(self._folder):
             if inode not in self._held:
                 with contextlib.suppress(FileNotFoundError):
-                    self._held[inode] = os.open(name, os.O_PATH, dir_fd=parent)
+                    self._held[inode] = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
             if len(self._held) > MAX_SCRATCH_ENTRIES:
                 return True
         blocks = sum(os.fstat(file).st_blocks for file in self._held.values())
@@ -51,7 +51,7 @@ def remove(folder: str) -> None:
 
 
 def _entries(folder: str, parent: int | None = None) -> Iterator[tuple[int, str, int]]:
-    """Parent, name and inode of all in a folder, children first. Links cannot exist."""
+    """Parent, name and inode of all in a folder, children first. Links are not followed."""
     try:
         # A program can make a folder that even its owner may not list.
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK, dir_fd=parent):

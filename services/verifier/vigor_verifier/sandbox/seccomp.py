@@ -34,6 +34,7 @@ _O_ACCMODE, _O_CREAT, _O_TRUNC, _O_TMPFILE = 0o3, 0o100, 0o1000, 0o20000000
 _CLONE_THREAD, _CLONE_VFORK = 0x10000, 0x4000
 _MAP_SHARED_ANONYMOUS = 0x21
 _RLIMIT_CPU = 0
+_ARCH_SET_FS = 0x1002
 _SOCK_TYPE, _SOCK_STREAM = 0xF, 1
 # Duplicate, flags and record locks. The others can aim a signal at another process.
 _FCNTL_COMMANDS = (*range(8), 1030)
@@ -46,13 +47,13 @@ _HARMLESS = """
     getdents64 getcwd chdir fchdir brk munmap mremap mprotect madvise
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait
     sigaltstack pause alarm getitimer setitimer restart_syscall
-    futex set_robust_list rseq sched_yield sched_getaffinity exit exit_group
+    futex set_tid_address set_robust_list rseq sched_yield sched_getaffinity exit exit_group
     clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times getrusage getrlimit
     getpid gettid getppid getuid geteuid getgid getegid uname sysinfo getrandom getcpu
     poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
     sendto recvfrom sendmsg recvmsg getsockname
 """
-_SUPERVISED = "kill tgkill mkdir mkdirat rmdir unlink unlinkat rename renameat"
+_SUPERVISED = "execveat kill tgkill mkdir mkdirat rmdir unlink unlinkat rename renameat"
 _FORBIDDEN = "socket fork vfork execve chmod fchmod fchmodat utimensat"
 
 
@@ -99,6 +100,8 @@ _RULES = {
     "ioctl": _Rule(FAIL | errno.ENOTTY, tuple(_When(1, c, ALLOW) for c in _IOCTL_COMMANDS)),
     # Its own limits only. A lowered CPU limit would end it as if it were killed from outside.
     "prlimit64": _Rule(_DENY, (_When(1, _RLIMIT_CPU, _DENY), _When(0, 0, ALLOW))),
+    # A new executable sets up its thread-local storage.
+    "arch_prctl": _Rule(_UNKNOWN, (_When(0, _ARCH_SET_FS, ALLOW),)),
     # asyncio needs a connected pair. A datagram pair could also send to other sockets.
     "socketpair": _Rule(_DENY, (_When(1, _SOCK_STREAM, ALLOW, mask=_SOCK_TYPE),)),
 }

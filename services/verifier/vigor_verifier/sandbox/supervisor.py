@@ -53,6 +53,8 @@ class Confined:
         self.has_finished = False
         self.is_idle = False
         self.killed_itself = False
+        self.may_exec = False
+        """True until the fork has started its executable, which so cannot start another."""
         self.exit_code: int | None = None
         self.final_cpu_s = 0.0
         self._earlier_cpu_s = 0.0
@@ -194,6 +196,8 @@ class Supervisor:
             error = 0
             if notification.number == numbers["clone"]:
                 error = errno.EAGAIN if _status(process.folder).threads >= MAX_THREADS else 0
+            elif notification.number == numbers["execveat"]:
+                error, process.may_exec = 0 if process.may_exec else errno.EPERM, False
             elif notification.number in (numbers["kill"], numbers["tgkill"]):
                 error = 0 if notification.first_argument == process.pid else errno.EPERM
                 process.killed_itself |= not error
