@@ -8,15 +8,20 @@ from collections.abc import Callable, Sequence
 from vigor_client import AllocatorError, Client
 from vigor_proto import Engine, VigorError
 from vigor_trainer.config import Config
+from vigor_trainer.engine_checks import is_prepared, unmet_settings, why_too_short
 
 # A first start downloads the model, and vLLM compiles for minutes. The launcher sees a crash.
 _STARTED_ENGINES_WAIT_S = 3600
 _WATCH_EVERY_S = 15
 
 
-def wait_for_engines(config: Config, urls: Sequence[str]) -> list[Engine]:
-    started = config.starts_engines
-    wanted = config.engine.replicas if started else 1
+def wait_for_engines(
+    config: Config, urls: Sequence[str], warn: Callable[[str], None] = lambda message: None
+) -> list[Engine]:
+    """Refuses engines that would cut the config's completions, and warns of other differences."""
+    started, prepared = config.starts_engines, is_prepared("engine")
+    # An engine that shares the GPUs must have started before the trainer takes their memory.
+    wanted = config.engine.replicas if started or (prepared and config.engine.colocate) else 1
     patience = _STARTED_ENGINES_WAIT_S if started else config.run.wait_s
     deadline = time.monotonic() + patience
     with Client(
@@ -25,9 +30,22 @@ def wait_for_engines(config: Config, urls: Sequence[str]) -> list[Engine]:
         while True:
             engines = client.engines()
             # Not only the ready ones: an earlier run may have left them asleep, or out.
-            if sum(e.model is not None and e.state != "joining" for e in engines) >= wanted:
+            known = [e for e in engines if e.model is not None and e.state != "joining"]
+            fitting = [engine for engine in known if not why_too_short(config, engine)]
+            # The record of an engine that is out may be that of an earlier server at its address.
+            cutting = [e for e in known if e not in fitting and e.state != "out"]
+            if len(fitting) >= wanted and not cutting:
+                for warning in unmet_settings(config, fitting):
+                    warn(warning)
                 return engines
-            if time.monotonic() > deadline:
+            is_late = time.monotonic() > deadline
+            if cutting:
+                reason = str(why_too_short(config, cutting[0]))
+                # A deployment replaces its engines one by one after a change of the config.
+                if is_late or not prepared:
+                    raise VigorError(reason)
+                warn(f"waiting for new engines: {reason}")
+            elif is_late:
                 found = "; ".join(map(_condition, engines)) or "it was given none"
                 raise VigorError(
                     f"the allocator has no working engine after {patience:g} s: {found} "

@@ -137,7 +137,7 @@ def evaluate_once(
         evaluator = Evaluator(config, client, sets, display.warn, keep_completions=bool(output))
         display.warn(*inputs.warnings)
         display.doing("waiting for the engines")
-        wait_for_engines(config, urls)
+        wait_for_engines(config, urls, display.warn)
         if not config.starts_engines:
             name = f"what the engines hold (policy version {client.policy().version})"
         elif adapter := config.model.adapter:

@@ -28,7 +28,7 @@ def check_trainable(config: Config) -> None:
         raise VigorError(f"the model {name!r} has an encoder; model.name must be a causal model")
     if config.starts_engines:
         text = shape.get("text_config") or shape
-        context = config.engine.context_length or text.get("max_position_embeddings")
+        context = config.engine.context_length or model_context(name)
         _check_context(shape, context, "set engine.context_length =")
         lora, has_experts = config.trainer.lora, any(map(text.get, _EXPERT_COUNTS))
         is_default = lora and not (lora.targets or config.model.adapter)
@@ -43,6 +43,11 @@ def check_engines(config: Config, engines: Sequence[Engine]) -> None:
     shape = _shape(config.model.name)
     for engine in engines:
         _check_context(shape, engine.context_length, f"start {engine.url} with a context of")
+
+
+def model_context(name: str) -> int | None:
+    shape = _shape(name)
+    return (shape.get("text_config") or shape).get("max_position_embeddings")
 
 
 def long_rope_switch(shape: Shape) -> int | None:

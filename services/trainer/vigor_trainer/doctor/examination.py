@@ -110,7 +110,10 @@ class _Examination:
         return f"{len(self._examples):,} prompts to train on, and {len(held_out):,} held out"
 
     def _find_engines(self) -> str:
-        engines = wait_for_engines(self._config, self._urls)
+        warnings: dict[str, None] = {}
+        engines = wait_for_engines(self._config, self._urls, warnings.setdefault)
+        for warning in warnings:
+            self._checks.note("config", warning)
         check_engines(self._config, engines)
         self._context_length = max((engine.context_length or 0 for engine in engines), default=0)
         return ", ".join(f"{engine.kind or 'no answer'} at {engine.url}" for engine in engines)

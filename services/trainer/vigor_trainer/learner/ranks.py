@@ -5,16 +5,23 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from vigor_proto import VigorError
+from vigor_proto.errors import first_line
 from vigor_proto.limits import MAX_DEADLINE_S
 from vigor_trainer.config.learning import TrainerConfig
 
 T = TypeVar("T")
+_DEVICES = Path("/dev")
+_GPU_NEEDS = (
+    "give it a torch for CUDA, a driver that is new enough for that (580 for CUDA 13), and the "
+    "driver's libraries on its path (on GKE, LD_LIBRARY_PATH=/usr/local/nvidia/lib64)"
+)
 
 
 @dataclass(frozen=True)
@@ -65,15 +72,29 @@ def join_ranks(config: TrainerConfig, always_shard: bool = False) -> Iterator[Ra
 
 def _claim_device(config: TrainerConfig) -> torch.device:
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
-    if not gpus and config.device != "cuda":
+    needs_gpu = config.device == "cuda" or (config.device == "auto" and _has_hidden_gpu())
+    if not gpus and not needs_gpu:
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= gpus:
+        remedy = "lower trainer.processes" if gpus else _GPU_NEEDS
         raise VigorError(
             f"the trainer's process {index + 1} on this node needs a GPU, and it sees {gpus}; "
-            'lower trainer.processes, or set trainer.device = "cpu"'
+            f'{remedy}, or set trainer.device = "cpu"'
         )
-    torch.cuda.set_device(index)
+    try:
+        torch.cuda.set_device(index)
+    except RuntimeError as error:
+        raise VigorError(
+            f"torch cannot use GPU {index} ({first_line(error)}); {_GPU_NEEDS}"
+        ) from None
     # cuDNN's attention builds a plan for each new shape, and every rollout has its own.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
+
+
+def _has_hidden_gpu() -> bool:
+    """A GPU that this process was given and torch does not find, as without libcuda."""
+    if not torch.version.cuda or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return False
+    return any(os.access(device, os.R_OK) for device in _DEVICES.glob("nvidia[0-9]*"))

@@ -122,7 +122,7 @@ def _assemble(
     if position.step:
         learner.load(folder.checkpoints.folder(position.step))
     display.doing("waiting for the engines")
-    check_engines(config, wait_for_engines(config, urls))
+    check_engines(config, wait_for_engines(config, urls, display.warn))
 
     tokenizer = inputs.tokenizer
     training = Training(
