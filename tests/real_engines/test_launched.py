@@ -1,5 +1,7 @@
 """`vigor train` starts each server itself, here on a model with tied embeddings."""
 
+import re
+
 import pytest
 
 from tests.support.processes import wait_until
@@ -65,3 +67,12 @@ def test_no_server_process_outlives_its_run(runs):
     for training in runs.values():
         assert len(training.descendants) > 4
         wait_until(training.has_left_nothing, "the servers' processes to end")
+
+
+def test_each_engine_asks_for_a_key_that_no_log_shows(runs):
+    for training in runs.values():
+        log = (training.run_dir / "logs/engine.log").read_text()
+        assert "401 Unauthorized" in log
+        assert not re.search(r"\b[0-9a-f]{48}\b", log)
+        assert "restarting" not in training.output()
+    assert "<API key>" in (runs["sglang"].run_dir / "logs/engine.log").read_text()

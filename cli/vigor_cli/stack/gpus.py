@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from vigor_proto import VigorError
 from vigor_trainer.config.services import EngineConfig
 
+_OLDEST_DRIVER = 580
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -19,12 +21,7 @@ def visible_gpus() -> list[str]:
     """As `CUDA_VISIBLE_DEVICES` names them. Asks the driver: importing torch takes seconds."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in chosen.replace(" ", "").split(",") if name not in ("", "-1")]
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return listing.stdout.split()
+    return _ask_driver("index")
 
 
 def place(engine: EngineConfig, trainer_ranks: int, visible: list[str]) -> Placement:
@@ -50,3 +47,22 @@ def place(engine: EngineConfig, trainer_ranks: int, visible: list[str]) -> Place
         [taken[start : start + size] for start in range(0, needed, size)],
         visible if shares else [gpu for gpu in visible if gpu not in taken],
     )
+
+
+def check_driver() -> None:
+    """The images' torch, vLLM and SGLang are built for CUDA 13."""
+    versions = _ask_driver("driver_version")
+    if versions and int(versions[0].partition(".")[0]) < _OLDEST_DRIVER:
+        raise VigorError(
+            f"the NVIDIA driver is {versions[0]}, and the images need {_OLDEST_DRIVER} or later, "
+            "for CUDA 13; upgrade it on this node"
+        )
+
+
+def _ask_driver(field: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return listing.stdout.split()

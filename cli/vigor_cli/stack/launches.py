@@ -7,14 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vigor_cli.stack.scripts import SCRIPTS
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.config.learning import LoraConfig
 from vigor_trainer.config.services import AllocatorConfig, EngineConfig
 
 HOST = "127.0.0.1"
-# While an engine generates, the trainer still holds its weights and optimizer on the same GPU.
-_SHARED_GPU_FRACTION = 0.4
+# The trainer leaves the GPU while an engine generates, but its CUDA and NCCL buffers stay.
+_SHARED_GPU_FRACTION = 0.6
 _CPU_CACHE_TOKENS = 32_768
 # The only values that vLLM's --max-lora-rank takes.
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -133,7 +134,7 @@ def _vllm(
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "TORCH_COMPILE_DISABLE": "1",
         }
-    program = _module(config.python, "vllm.entrypoints.openai.api_server")
+    program = _keyed_module(config.python, "vllm.entrypoints.openai.api_server")
     return Launch(program + _flags(flags), port, env)
 
 
@@ -176,7 +177,7 @@ def _sglang(
     if on_gpu and config.transport == "broadcast":
         # Both ends must agree. The trainer has NCCL's default, which SGLang turns off if unset.
         env["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "1")
-    program = _module(config.python, "sglang.launch_server")
+    program = _keyed_module(config.python, "sglang.launch_server")
     return Launch(program + _flags(flags), port, env)
 
 
@@ -206,12 +207,13 @@ def _memory_fraction(config: EngineConfig, on_gpu: bool) -> float | None:
     return config.memory_fraction or (_SHARED_GPU_FRACTION if config.colocate and on_gpu else None)
 
 
-def _module(python: str | None, name: str) -> list[str]:
-    return [python or sys.executable, "-m", name]
+def _keyed_module(python: str | None, name: str) -> list[str]:
+    return [python or sys.executable, str(SCRIPTS / "keyed_engine.py"), name]
 
 
 def _serve(service: str, port: int, python: str | None = None) -> list[str]:
-    return [*_module(python, "vigor_cli"), "serve", service, "--host", HOST, "--port", str(port)]
+    program = [python or sys.executable, "-m", "vigor_cli"]
+    return [*program, "serve", service, "--host", HOST, "--port", str(port)]
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:

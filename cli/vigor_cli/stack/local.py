@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import os
+import secrets
 import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ from vigor_cli.stack import launches
 from vigor_cli.stack.gpus import place, visible_gpus
 from vigor_cli.stack.launches import HOST, Launch
 from vigor_cli.stack.processes import Child, ChildProcesses
+from vigor_cli.stack.scripts.launcher import EngineProbe, EngineWatch, key_for_engines
 from vigor_proto import VigorError
 from vigor_trainer.loop.stopping import StopRequest
 from vigor_trainer.store.files import writing
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 _POLL_S = 0.1
 # Once a rank has ended, no checkpoint can be saved. Rank 0 gets this long to print its error.
 _ERROR_REPORT_S = 5
+_ENGINE_STOP_S = 10
 
 
 @contextlib.contextmanager
@@ -30,11 +34,12 @@ def local_stack(config: "Config", log_dir: Path) -> Iterator["LocalStack"]:
     """Starts the services, and yields without waiting for them to be ready."""
     with StopRequest().listening() as stop, contextlib.closing(ChildProcesses()) as children:
         stack = LocalStack(children, log_dir, stop)
-        # An allocator that already runs has its own engines and verifiers.
-        stack.allocator_url = (
-            config.allocator.url[0] if config.allocator.url else stack.start(config)
-        )
-        yield stack
+        with contextlib.closing(stack):
+            # An allocator that already runs has its own engines and verifiers.
+            stack.allocator_url = (
+                config.allocator.url[0] if config.allocator.url else stack.start(config)
+            )
+            yield stack
 
 
 class LocalStack:
@@ -44,11 +49,15 @@ class LocalStack:
         self._children = children
         self._stop = stop
         self._log_dir = log_dir
-        self._services: list[Child] = []
+        self.api_key = os.environ.get("VIGOR_API_KEY", "")
+        self._services: dict[str, Child] = {}
+        self._engines: dict[str, tuple[Launch, EngineWatch]] = {}
         self._ports: set[int] = set()
         self._trainer_gpus: list[str] = []
 
     def start(self, config: "Config") -> str:
+        # Every user of a machine can reach its loopback ports.
+        self.api_key = self.api_key or secrets.token_hex(24)
         engines = config.engine.url or self._start_engines(config)
         verifiers = config.verifier.url
         if not verifiers:
@@ -59,9 +68,19 @@ class LocalStack:
         return self._start("allocator", launch)
 
     def check(self) -> None:
-        for child in self._services:
+        """Fails if a service has ended, and restarts an engine that is wedged or damaged."""
+        for child in self._services.values():
             if child.process.poll() is not None:
                 raise VigorError(child.exit_message())
+        for name, (launch, watch) in self._engines.items():
+            if watch.reason:
+                print(f"warning: restarting the {name}: {watch.reason}", file=sys.stderr)
+                self._children.stop([self._services[name]], grace_s=_ENGINE_STOP_S)
+                self._start_engine(name, launch, watch.probe.kind)
+
+    def close(self) -> None:
+        for _, watch in self._engines.values():
+            watch.close()
 
     def run(
         self, command: Sequence[str], env: Mapping[str, str], processes: int, stop_s: float
@@ -70,6 +89,7 @@ class LocalStack:
         shared = {
             **launches.gpu_variables(self._trainer_gpus),
             **_thread_variables(processes),
+            "VIGOR_API_KEY": self.api_key,
             "MASTER_ADDR": HOST,
             "MASTER_PORT": str(self._port([])),
             "WORLD_SIZE": str(processes),
@@ -130,16 +150,25 @@ class LocalStack:
                 lora=config.trainer.lora,
                 trust_remote_code=config.model.trust_remote_code,
             )
-            urls.append(
-                self._start(f"engine {number}" if engine.replicas > 1 else "engine", launch)
-            )
+            name = f"engine {number}" if engine.replicas > 1 else "engine"
+            urls.append(self._start_engine(name, launch, engine.kind))
         return urls
+
+    def _start_engine(self, name: str, launch: Launch, kind: str) -> str:
+        url = self._start(name, launch)
+        key = key_for_engines(os.environ | self._environment(launch))
+        self._engines[name] = launch, EngineWatch(EngineProbe(kind, launch.port, key))
+        return url
+
+    def _environment(self, launch: Launch) -> dict[str, str]:
+        return {"VIGOR_API_KEY": self.api_key} | launch.env
 
     def _start(self, name: str, launch: Launch) -> str:
         log = self._log_dir / f"{name.replace(' ', '-')}.log"
         with writing(log):
             self._log_dir.mkdir(parents=True, exist_ok=True)
-            self._services.append(self._children.start(name, launch.command, launch.env, log))
+            env = self._environment(launch)
+            self._services[name] = self._children.start(name, launch.command, env, log)
         return launch.url
 
     def _port(self, arguments: list[str]) -> int:

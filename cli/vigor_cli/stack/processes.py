@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vigor_cli.stack.scripts import SCRIPTS
 from vigor_proto import VigorError
 
 _LOG_TAIL_BYTES = 16 * 1024
@@ -53,7 +54,7 @@ class ChildProcesses:
     def __init__(self) -> None:
         self._children: list[Child] = []
         self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py")],
+            [sys.executable, "-I", "-S", SCRIPTS / "reaper.py"],
             stdin=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,

@@ -42,7 +42,8 @@ class EngineConfig(Strict):
     tensor_parallel: int = Field(1, ge=1)
     """GPUs for each vLLM or SGLang server."""
     memory_fraction: float | None = Field(None, gt=0, le=1)
-    """The share of a GPU's memory that vLLM or SGLang may take. Default: the server's own."""
+    """The share of a GPU's memory that vLLM or SGLang may take. Default: the server's own, or
+    0.6 with `colocate`."""
     context_length: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion. Default: the model's."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
