@@ -1,21 +1,16 @@
-# `docker compose up` on a GPU node trains configs/gsm8k.toml. The engine and the trainer share the
-# GPUs, and the engine sleeps while the trainer works. docs/deployment.md has the settings, and the
-# variants in deploy/compose/.
+# `docker compose up` on a GPU node trains configs/gsm8k.toml. docs/deployment.md has the settings,
+# and the variants in deploy/compose/.
+#
+# `setup` runs first. From the run's config it writes each service's command line and secrets to a
+# volume of that service's own, under /srv/launch, where the launcher of its container reads them.
 name: vigor
-
-x-server: &server
-  VIGOR_HOST: 0.0.0.0
-  VIGOR_API_KEY: ${VIGOR_API_KEY:-}
-  # Only loopback is published, so a key is optional. One that is set is enforced.
-  VIGOR_ALLOW_ANONYMOUS: "true"
 
 x-hub: &hub
   HF_HOME: /srv/models/huggingface
   HF_TOKEN: ${HF_TOKEN:-}
 
-x-confined: &confined
+x-unprivileged: &unprivileged
   init: true
-  read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -25,105 +20,138 @@ x-probe: &probe
   retries: 6
   start_period: 1m
 
+# Each container sees all GPUs, and `setup` gives each process its own.
 x-gpus: &gpus
   resources:
     reservations:
       devices:
         - driver: nvidia
-          count: ${VIGOR_GPUS:-1}
+          count: all
           capabilities: [gpu]
 
+x-after-setup: &after-setup
+  setup: {condition: service_completed_successfully}
+
 services:
-  redis:
-    image: redis:8.2-alpine
-    command: [redis-server, --appendonly, "yes", --appendfsync, always, --save, "",
-              --maxmemory-policy, noeviction, --protected-mode, "no"]
-    volumes: ["journal:/data"]
-    networks: [journal]
-    healthcheck:
-      <<: *probe
-      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
-    restart: unless-stopped
-
-  verifier:
-    <<: *confined
-    build: {context: ., dockerfile: deploy/verifier.Dockerfile}
-    command: [serve, verifier]
-    environment: *server
-    tmpfs: ["/tmp:size=2g,mode=1777"]
-    pids_limit: 4096
-    networks: [grading]
-    healthcheck:
-      <<: *probe
-      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8701/readyz')"]
-    restart: unless-stopped
-
-  # Downloads the config's model, so that the engine and the trainer cannot disagree about it.
-  model:
-    build: &trainer-image {context: ., dockerfile: deploy/trainer.Dockerfile}
-    command: [fetch, "${VIGOR_CONFIG:-configs/gsm8k.toml}", --link, /srv/models/policy]
-    environment: *hub
+  setup:
+    <<: *unprivileged
+    build: &trainer-image
+      context: .
+      dockerfile: deploy/trainer.Dockerfile
+      args: &extras {EXTRAS: "${VIGOR_EXTRAS:-}"}
+    command: [prepare, compose, --out=/srv/launch]
+    environment:
+      <<: *hub
+      VIGOR_ENGINE_KIND: vllm
+      VIGOR_CONFIG: ${VIGOR_CONFIG:-configs/gsm8k.toml}
+      VIGOR_OVERRIDES: ${VIGOR_OVERRIDES:-}
+      VIGOR_GPUS: ${VIGOR_GPUS:-all}
+      VIGOR_GPU_IDS: ${VIGOR_GPU_IDS:-}
+      VIGOR_ENGINE_MEMORY: ${VIGOR_ENGINE_MEMORY:-}
+      VIGOR_CONTEXT_LENGTH: ${VIGOR_CONTEXT_LENGTH:-}
+      VIGOR_ENGINE_ARGS: ${VIGOR_ENGINE_ARGS:-}
+      VIGOR_NAMESPACE: ${VIGOR_NAMESPACE:-}
+      VIGOR_JUDGE_URL: ${VIGOR_JUDGE_URL:-}
+      VIGOR_JUDGE_MODEL: ${VIGOR_JUDGE_MODEL:-}
+      VIGOR_API_KEY: ${VIGOR_API_KEY:-}
     volumes:
       - ./configs:/srv/configs:ro
       - ${VIGOR_DATA:-./configs}:/srv/data:ro
       - runs:/srv/runs
       - weights:/srv/weights
       - models:/srv/models
+      - kernels:/srv/kernels
+      - launch-redis:/srv/launch/redis
+      - launch-verifier:/srv/launch/verifier
+      - launch-engine:/srv/launch/engine
+      - launch-allocator:/srv/launch/allocator
+      - launch-trainer:/srv/launch/trainer
     networks: [outside]
+    deploy: *gpus
     restart: "no"
 
+  redis:
+    image: redis:8.2-alpine
+    command: [redis-server, /srv/launch/redis/redis.conf, --appendonly, "yes",
+              --appendfsync, always, --save, "", --maxmemory-policy, noeviction]
+    security_opt: ["no-new-privileges:true"]
+    volumes: ["journal:/data", "launch-redis:/srv/launch/redis:ro"]
+    networks: [journal]
+    depends_on: *after-setup
+    healthcheck:
+      <<: *probe
+      test:
+        - CMD-SHELL
+        - REDISCLI_AUTH=$$(cat /srv/launch/redis/password) redis-cli ping | grep -q PONG
+    restart: unless-stopped
+
+  verifier:
+    <<: *unprivileged
+    read_only: true
+    build: {context: ., dockerfile: deploy/verifier.Dockerfile, args: *extras}
+    entrypoint: [python3, /srv/launch/verifier/launcher.py, supervise, /srv/launch/verifier/launch.json]
+    # For the reward functions. The sandbox keeps the model's programs out of these folders.
+    volumes:
+      - ./configs:/srv/configs:ro
+      - ${VIGOR_DATA:-./configs}:/srv/data:ro
+      - launch-verifier:/srv/launch/verifier:ro
+    tmpfs: ["/tmp:size=2304m,mode=1777"]
+    pids_limit: 4096
+    networks: [grading]
+    depends_on: *after-setup
+    healthcheck:
+      <<: *probe
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8701/readyz')"]
+    restart: unless-stopped
+
+  # All replicas, on the ports from 8000.
   engine:
-    image: vllm/vllm-openai:v0.32.0
-    # A string, so that the flags that are not asked for leave no empty argument.
-    command: >-
-      --model=/srv/models/policy
-      --host=0.0.0.0
-      --port=8000
-      --max-model-len=${VIGOR_CONTEXT_LENGTH:-4096}
-      --tensor-parallel-size=${VIGOR_GPUS:-1}
-      --gpu-memory-utilization=${VIGOR_ENGINE_MEMORY:-0.35}
-      --enable-sleep-mode
-      --logprobs-mode=processed_logprobs
-      --generation-config=vllm
-      ${VIGOR_LORA_RANK:+--enable-lora --enable-mixed-moe-lora-format --max-lora-rank=}${VIGOR_LORA_RANK:-}
-      ${VIGOR_ENGINE_ARGS:-}
+    <<: *unprivileged
+    image: &engine-image vllm/vllm-openai:v0.32.0
+    entrypoint: [python3, /srv/launch/engine/launcher.py, supervise, /srv/launch/engine/launch.json]
+    user: "10001:10001"
+    working_dir: /srv
     environment:
-      VLLM_SERVER_DEV_MODE: "1"
-      VLLM_ALLOW_RUNTIME_LORA_UPDATING: "1"
+      # The image knows no user 10001, and its compilers need a home to write to.
+      HOME: /srv/kernels
+      USER: vigor
+      # The order of nvidia-smi, and so of VIGOR_GPU_IDS.
+      CUDA_DEVICE_ORDER: PCI_BUS_ID
       VLLM_NO_USAGE_STATS: "1"
       HF_HUB_OFFLINE: "1"
-    # With another config or model, Compose then starts a new engine.
-    labels: {vigor.source: "${VIGOR_CONFIG:-}${VIGOR_MODEL:-}"}
     volumes:
+      - ./configs:/srv/configs:ro
       - ${VIGOR_DATA:-./configs}:/srv/data:ro
       - runs:/srv/runs:ro
       - weights:/srv/weights:ro
       - models:/srv/models:ro
+      - kernels:/srv/kernels
+      - launch-engine:/srv/launch/engine:ro
     networks: [engines]
     shm_size: 16g
     deploy: *gpus
-    depends_on:
-      model: {condition: service_completed_successfully}
+    depends_on: *after-setup
     healthcheck:
       <<: *probe
-      test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"]
+      test: [CMD, python3, /srv/launch/engine/launcher.py, ready, /srv/launch/engine/launch.json]
+      # The launcher restarts engines inside the container, and each start may compile for minutes.
       start_period: 30m
+      retries: 180
     restart: unless-stopped
 
   allocator:
-    <<: *confined
+    <<: *unprivileged
+    read_only: true
     build: {context: ., dockerfile: deploy/allocator.Dockerfile}
-    command: [serve, allocator]
-    environment:
-      <<: *server
-      VIGOR_REDIS: redis://redis:6379/0
-      VIGOR_NAMESPACE: ${VIGOR_NAMESPACE:-default}
-      VIGOR_ENGINE: http://engine:8000
-      VIGOR_VERIFIER: http://verifier:8701
-    # It reads the vocabulary size from the model's config.json.
+    entrypoint: [python3, /srv/launch/allocator/launcher.py, supervise, /srv/launch/allocator/launch.json]
+    # It reads the model's config.json, and checks a folder of weights before an engine loads it.
     volumes:
+      - ./configs:/srv/configs:ro
+      - ${VIGOR_DATA:-./configs}:/srv/data:ro
+      - runs:/srv/runs:ro
       - weights:/srv/weights:ro
       - models:/srv/models:ro
+      - launch-allocator:/srv/launch/allocator:ro
     ports: ["127.0.0.1:${VIGOR_PUBLISHED_PORT:-8700}:8700"]
     networks: [outside, journal, grading, engines]
     depends_on:
@@ -137,26 +165,23 @@ services:
     restart: unless-stopped
 
   trainer:
-    build: *trainer-image
-    init: true
-    command:
-      - train
-      - ${VIGOR_CONFIG:-configs/gsm8k.toml}
-      - --allocator.url=http://allocator:8700
-      - --engine.colocate=true
-      - --engine.weights_dir=/srv/weights
-      - --trainer.processes=${VIGOR_GPUS:-1}
-      - --logging.metrics_host=0.0.0.0
-      - --logging.metrics_port=8703
+    <<: *unprivileged
+    build:
+      <<: *trainer-image
+      # Only broadcast.yml uses the engine's image.
+      args: {<<: *extras, ENGINE_IMAGE: *engine-image}
+    entrypoint: [python3, /srv/launch/trainer/launcher.py, supervise, /srv/launch/trainer/launch.json]
     environment:
       <<: *hub
-      VIGOR_API_KEY: ${VIGOR_API_KEY:-}
+      CUDA_DEVICE_ORDER: PCI_BUS_ID
+      WANDB_API_KEY: ${WANDB_API_KEY:-}
     volumes:
       - ./configs:/srv/configs:ro
       - ${VIGOR_DATA:-./configs}:/srv/data:ro
       - runs:/srv/runs
       - weights:/srv/weights
       - models:/srv/models
+      - launch-trainer:/srv/launch/trainer:ro
     networks: [outside]
     shm_size: 16g
     deploy: *gpus
@@ -179,3 +204,9 @@ volumes:
   runs: {}
   weights: {}
   models: {}
+  kernels: {}
+  launch-redis: {}
+  launch-verifier: {}
+  launch-engine: {}
+  launch-allocator: {}
+  launch-trainer: {}

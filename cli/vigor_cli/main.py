@@ -19,6 +19,7 @@ COMMANDS = {
     "compare": "train variants of a config over several seeds",
     "verify": "grade a file of completions",
     "fetch": "download a model ahead of a run",
+    "prepare": "write what the containers of Compose or the chart run",
     "serve": "start one service: allocator, verifier or engine",
 }
 _OVERRIDE = re.compile(r"--[\w-]+\.")

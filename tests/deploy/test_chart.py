@@ -8,8 +8,10 @@ import pytest
 import yaml
 
 from tests.support.deployment import CHART, chart, pods, run_tool, tool
-from tests.support.processes import Server, free_port, wait_until
+from tests.support.processes import ROOT, Server, free_port, wait_until
 
+PAPER = f"--set-file=trainer.config={ROOT}/configs/paper/qwen3-8b-livecodebench.toml"
+SPLIT = "trainer.args={--engine.colocate=false}"
 VALUES = {
     "defaults": [],
     "sglang-on-four-nodes": ["--set=engine.kind=sglang,trainer.nodes=4,trainer.gpus=8"],
@@ -18,6 +20,11 @@ VALUES = {
         "--set=redis.bundled=false,secret.existing=mine,sharedVolume.existingClaim=mine",
         "--set=verifier.runtimeClassName=gvisor,image.prefix=team/,image.pullSecrets={pull}",
         "--set=engine.scheduling.nodeSelector.gpu=h100,engine.args={--dtype=bfloat16}",
+        "--set=engine.runtimeClassName=gvisor,trainer.runtimeClassName=gvisor",
+    ],
+    "judge-and-sentinel": [
+        "--set=verifier.judge.url=https://judge/v1,verifier.judge.model=m,secret.judgeApiKey=key",
+        "--set=redis.externalUrl=redis+sentinel://first:26379/main",
     ],
 }
 
@@ -165,11 +172,75 @@ def test_both_the_pod_and_torchrun_give_the_trainer_time_to_save():
     ]
 
 
-@pytest.mark.parametrize("kind", ["vllm", "sglang"])
-def test_the_engines_take_adapters_only_if_asked(kind):
-    def flags(rank):
-        values = f"--set=engine.kind={kind},engine.loraRank={rank}"
-        return pods(chart(values))["engine"]["containers"][0]["args"]
+def gpus_of(pod):
+    return pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
 
-    assert not any("lora" in flag for flag in flags(0))
-    assert {"--enable-lora", "--max-lora-rank=32"} <= set(flags(32))
+
+def test_the_config_sizes_the_engines_and_the_trainer():
+    split = "--engine.colocate=false,--engine.replicas,2,--engine.tensor-parallel=2"
+    objects = chart(PAPER, f"--set-string=trainer.args={{{split},--trainer.processes=4}}")
+    (engines,) = [each for each in objects if "strategy" in each.get("spec", {})]
+    assert (engines["spec"]["replicas"], gpus_of(pods(objects)["engine"])) == (2, 2)
+    assert gpus_of(pods(objects)["trainer"]) == 4
+    assert "--trainer.device=cuda" in pods(objects)["trainer"]["containers"][0]["args"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("trainer.nodes=1", "pods cannot share GPUs"),
+        (f"{SPLIT},engine.contextLength=4096", "context_length = 10240, but the chart's"),
+        (f"{SPLIT},engine.kind=sglang", "engine.kind = vllm"),
+        (f"{SPLIT},trainer.gpus=4", "trainer.processes = 8"),
+        (f"{SPLIT},trainer.nodes=3", "spread evenly"),
+        ("trainer.args={--engine.colocate=false,--engine.transport=broadcast}", "trainer.image"),
+        ("trainer.args={--verifier.url=http://mine}", "--verifier.url=null"),
+    ],
+)
+def test_a_config_that_the_chart_would_not_follow_is_refused(values, cause):
+    assert (
+        cause in run_tool("helm", "template", CHART, PAPER, f"--set={values}", check=False).stderr
+    )
+
+
+@pytest.mark.parametrize("part", ["allocator", "verifier", "engine", "trainer"])
+def test_a_part_takes_variables_and_volumes(part):
+    variable, mount = (
+        {"name": "NCCL_DEBUG", "value": "INFO"},
+        {"name": "mine", "mountPath": "/mine"},
+    )
+    values = {
+        "env": [variable],
+        "volumes": [{"name": "mine", "emptyDir": {}}],
+        "volumeMounts": [mount],
+    }
+    pod = pods(chart(f"--set-json={part}={json.dumps(values)}"))[part]
+    assert values["volumes"][0] in pod["volumes"]
+    for container in pod["containers"] + pod.get("initContainers", []):
+        assert variable in container["env"]
+        assert mount in container["volumeMounts"]
+
+
+def test_the_verifier_reaches_only_its_judge():
+    def egress(*flags):
+        policies = [each for each in chart(*flags) if each["kind"] == "NetworkPolicy"]
+        (policy,) = [each["spec"] for each in policies if "Egress" in each["spec"]["policyTypes"]]
+        return {port["port"] for rule in policy.get("egress", []) for port in rule["ports"]}
+
+    judge = "--set=verifier.judge.model=m,verifier.judge.url="
+    assert egress() == set()
+    assert egress(f"{judge}https://judge/v1") == {53, 443}
+    assert egress(f"{judge}http://judge:8000/v1") == {53, 8000}
+
+
+def test_a_new_reward_function_is_served_by_new_pods_only():
+    def selector(code):
+        objects = chart(f"--set=trainer.files.reward\\.py={code}")
+        (service,) = [
+            each["spec"]["selector"]
+            for each in objects
+            if (each["kind"], each["metadata"]["name"]) == ("Service", "demo-verifier")
+        ]
+        return service
+
+    assert selector("old") != selector("new")

@@ -4,21 +4,30 @@ import base64
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import httpx
+import pytest
 
-from tests.support.deployment import chart, logged_steps, pods, resolve_locally, write_tiny_run
-from tests.support.processes import Server, vigor_server
+from tests.support.deployment import (
+    chart,
+    launched,
+    logged_steps,
+    pods,
+    resolve_locally,
+    write_tiny_run,
+)
+from tests.support.processes import ROOT, Server, vigor_server
 from vigor_allocator.settings import Settings as AllocatorSettings
 from vigor_verifier.settings import Settings as VerifierSettings
 
 
-def launch_of(objects, name, node=0):
+def launch_of(objects, name, node=0, among="containers"):
     """A container's command and variables, filled in as the kubelet would."""
     (secret,) = [each["data"] for each in objects if each["kind"] == "Secret"]
-    container = pods(objects)[name]["containers"][0]
+    container = pods(objects)[name][among][0]
     env = {}
     for variable in container["env"]:
         source = variable.get("valueFrom", {})
@@ -31,6 +40,42 @@ def launch_of(objects, name, node=0):
     return [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], word) for word in words], env
 
 
+@pytest.fixture(autouse=True)
+def no_launch_files():
+    yield
+    shutil.rmtree("/srv/launch", ignore_errors=True)
+
+
+def prepare(objects, name):
+    """Mounts the config, and runs a pod's init container."""
+    (files,) = [each["data"] for each in objects if each["kind"] == "ConfigMap"]
+    for folder in ("/srv/shared", "/srv/config"):
+        Path(folder).mkdir(exist_ok=True)
+    for file, text in files.items():
+        Path("/srv/config", file).write_text(text)
+    command, env = launch_of(objects, name, among="initContainers")
+    subprocess.run(command, env=os.environ | env, cwd="/srv/shared", check=True, timeout=120)
+
+
+def test_the_engines_command_line_follows_the_config(tiny_model, tmp_path):
+    config = write_tiny_run(tmp_path, tiny_model, "run", steps=1)
+    with config.open("a") as file:
+        file.write(
+            "model.trust_remote_code = true\ntrainer.lora.rank = 20\n"
+            'engine = {context_length = 9000, dtype = "float16", args = ["--seed=7"]}\n'
+        )
+    overrides = "--set=trainer.args={--engine.memory_fraction=0.7}"
+    prepare(chart(f"--set-file=trainer.config={config}", overrides), "engine")
+    (engine,) = launched(Path("/srv/launch/engine"))
+    for flags in (
+        "--host 0.0.0.0 --port 8000 --dtype float16 --max-model-len 9000",
+        "--gpu-memory-utilization 0.7",
+        "--max-lora-rank 32",
+        "--trust-remote-code --seed=7",
+    ):
+        assert flags in " ".join(engine["command"])
+
+
 def test_every_variable_is_one_that_its_service_reads():
     objects = chart()
     for name, settings in (("allocator", AllocatorSettings), ("verifier", VerifierSettings)):
@@ -40,7 +85,12 @@ def test_every_variable_is_one_that_its_service_reads():
 
 def test_two_nodes_train_against_two_replicas(tiny_model, tmp_path):
     config = write_tiny_run(tmp_path, tiny_model, "nodes", steps=4)
+    config.write_text(
+        config.read_text().replace("data = {", 'data = {task = {type = "custom", name = "noise"}, ')
+        + 'verifier.plugins = ["reward.py:noise"]\ntrainer.device = "cpu"\n'
+    )
     objects = chart(
+        f"--set-file=trainer.files.reward\\.py={ROOT}/tests/support/noise_reward.py",
         f"--set-file=trainer.config={config}",
         "--set=trainer.nodes=2,verifier.workers=1",
         "--set=trainer.args={--allocator.url=http://demo-allocator:8710}",
@@ -48,10 +98,8 @@ def test_two_nodes_train_against_two_replicas(tiny_model, tmp_path):
     (job,) = [each["metadata"]["name"] for each in objects if each["kind"] == "Job"]
     services = [each["metadata"]["name"] for each in objects if each["kind"] == "Service"]
     resolve_locally(*services, f"{job}-0.{pods(objects)['trainer']['subdomain']}")
-    (files,) = [each["data"] for each in objects if each["kind"] == "ConfigMap"]
-    Path("/srv/shared").mkdir()
-    Path("/srv/config").mkdir()
-    Path("/srv/config/train.toml").write_text(files["train.toml"])
+    prepare(objects, "verifier")
+    prepare(objects, "allocator")
 
     def server(name, port, *flags, ready_path="/readyz"):
         command, env = launch_of(objects, name)

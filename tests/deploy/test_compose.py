@@ -3,8 +3,8 @@ import pytest
 from tests.support.deployment import compose
 from tests.support.processes import ROOT
 
-CORE = {"redis", "verifier", "allocator"}
-FULL = CORE | {"model", "engine", "trainer"}
+CORE = {"setup", "redis", "verifier", "allocator"}
+FULL = CORE | {"engine", "trainer"}
 VARIANTS = {
     (): FULL,
     ("sglang",): FULL,
@@ -12,6 +12,8 @@ VARIANTS = {
     ("services",): FULL - {"trainer"},
     ("sglang", "services"): FULL - {"trainer"},
     ("cpu", "services"): FULL - {"trainer"},
+    ("broadcast",): FULL,
+    ("judge",): FULL,
     ("own-engines",): CORE,
     ("monitoring",): FULL | {"prometheus", "grafana"},
     ("own-engines", "monitoring"): CORE | {"prometheus", "grafana"},
@@ -29,36 +31,22 @@ def test_a_variant_is_whole_and_closed(variants):
     assert services.keys() == VARIANTS[variants]
     for name, service in services.items():
         assert "restart" in service
-        assert "healthcheck" in service or name in ("model", "trainer")
+        assert "healthcheck" in service or name in ("setup", "trainer")
         published = [port["host_ip"] for port in service.get("ports", [])]
         assert published == (["127.0.0.1"] if name in ("allocator", "grafana") else [])
         if "build" in service:
             assert (ROOT / service["build"]["dockerfile"]).exists()
         else:
             assert any(character.isdigit() for character in service["image"].partition(":")[2])
+        if name in FULL - {"redis"}:
+            assert service["cap_drop"] == ["ALL"]
+        # A service sees no secret but its own.
+        launch_files = {v["source"] for v in service.get("volumes", []) if "/launch" in v["target"]}
+        assert name == "setup" or launch_files <= {f"launch-{name}"}
     verifier = services["verifier"]
     assert verifier["read_only"]
-    assert verifier["cap_drop"] == ["ALL"]
-    assert all(project["networks"][network]["internal"] for network in verifier["networks"])
-
-
-def test_one_setting_scales_the_engine_and_the_trainer():
-    services = compose(VIGOR_GPUS="8")["services"]
-    for name, flag in (
-        ("engine", "--tensor-parallel-size=8"),
-        ("trainer", "--trainer.processes=8"),
-    ):
-        assert flag in services[name]["command"]
-        assert services[name]["deploy"]["resources"]["reservations"]["devices"][0]["count"] == 8
-
-
-@pytest.mark.parametrize("variants", [(), ("sglang",)])
-def test_the_engine_takes_adapters_only_if_asked(variants):
-    plain = compose(*variants)["services"]["engine"]["command"]
-    assert all(plain) and not any("lora" in word for word in plain)
-    asked = compose(*variants, VIGOR_LORA_RANK="32", VIGOR_ENGINE_ARGS="--trust-remote-code")
-    command = asked["services"]["engine"]["command"]
-    assert {"--enable-lora", "--max-lora-rank=32", "--trust-remote-code"} <= set(command)
+    networks = verifier["networks"].keys() - set(variants)
+    assert all(project["networks"][network]["internal"] for network in networks)
 
 
 def test_the_trainer_has_time_to_save():
@@ -69,7 +57,25 @@ def test_the_cpu_variant_asks_for_no_gpu():
     assert not any(service.get("deploy") for service in compose("cpu")["services"].values())
 
 
-def test_the_key_reaches_all_who_need_it():
-    services = compose(VIGOR_API_KEY="secret")["services"]
-    for name in ("allocator", "verifier", "trainer"):
-        assert services[name]["environment"]["VIGOR_API_KEY"] == "secret"
+def test_only_a_judge_gives_the_verifier_a_route_out():
+    project = compose("judge", VIGOR_JUDGE_API_KEY="secret")
+    verifier = project["services"]["verifier"]
+    assert verifier["networks"].keys() == {"grading", "judge"}
+    assert not project["networks"]["judge"].get("internal")
+    assert verifier["environment"]["VIGOR_JUDGE_API_KEY"] == "secret"
+
+
+@pytest.mark.parametrize("variants", [("broadcast",), ("sglang", "broadcast")], ids="+".join)
+def test_a_broadcasting_trainer_is_built_from_the_engines_image_and_reaches_it(variants):
+    services = compose(*variants)["services"]
+    trainer, engine = services["trainer"], services["engine"]
+    assert trainer["build"]["target"] == "broadcast"
+    assert trainer["build"]["args"]["ENGINE_IMAGE"] == engine["image"]
+    assert trainer["networks"].keys() > engine["networks"].keys()
+
+
+def test_docker_does_not_create_the_folder_of_another_stacks_weights():
+    for name in ("engine", "allocator"):
+        volumes = compose("services")["services"][name]["volumes"]
+        (weights,) = [each for each in volumes if each["target"] == "/tmp/vigor-weights"]
+        assert not weights["bind"].get("create_host_path")

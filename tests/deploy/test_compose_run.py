@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.deployment import (
@@ -30,7 +31,7 @@ class Project(contextlib.ExitStack):
         self.data = data
 
     def services(self, config):
-        variables = {"VIGOR_DATA": str(self.data), "VIGOR_CONFIG": config, "VIGOR_API_KEY": "key"}
+        variables = {"VIGOR_DATA": str(self.data), "VIGOR_CONFIG": config}
         return compose("cpu", "monitoring", **variables)["services"]
 
     def start(self, name, service):
@@ -40,10 +41,10 @@ class Project(contextlib.ExitStack):
                 target.symlink_to(volume["source"]) if volume["type"] == "bind" else target.mkdir()
         # Volumes outside /srv are the working directories of Redis and Prometheus.
         folder = self.data if name in ENTRY_POINTS else "/srv"
-        words = [word.replace("=/prometheus", "=metrics") for word in service["command"]]
+        words = [word.replace("=/prometheus", "=metrics") for word in service["command"] or []]
         with (self.data / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
-                ENTRY_POINTS.get(name, ["vigor"]) + words,
+                (service["entrypoint"] or ENTRY_POINTS.get(name, ["vigor"])) + words,
                 env={"PATH": os.environ["PATH"], "OMP_NUM_THREADS": "1"}
                 | service.get("environment", {}),
                 cwd=folder,
@@ -60,7 +61,7 @@ class Project(contextlib.ExitStack):
             assert process.wait(300) == 0, self.log(name)
             return
         form, *words = service["healthcheck"]["test"]
-        check = ["sh", "-c", *words] if form == "CMD-SHELL" else words
+        check = ["sh", "-c", words[0].replace("$$", "$")] if form == "CMD-SHELL" else words
 
         def is_healthy():
             assert process.poll() is None, self.log(name)
@@ -76,7 +77,8 @@ class Project(contextlib.ExitStack):
 def project(tiny_model, tmp_path_factory):
     with Project(tmp_path_factory.mktemp("data")) as project:
         write_tiny_run(project.data, tiny_model, "short", steps=2)
-        write_tiny_run(project.data, tiny_model, "long", steps=10_000)
+        with write_tiny_run(project.data, tiny_model, "long", steps=10_000).open("a") as config:
+            config.write("engine.context_length = 96\n")
         services = project.services("data/short.toml")
         resolve_locally(*services)
         needs = {name: service.get("depends_on", {}) for name, service in services.items()}
@@ -89,11 +91,25 @@ def project(tiny_model, tmp_path_factory):
 def test_the_trainer_completes_its_steps(project):
     assert logged_steps(Path("/srv/runs/short")) == [0, 1, 2]
     assert Path("/srv/runs/short/model/config.json").exists()
-    assert httpx.get("http://127.0.0.1:8700/v1/policy").status_code == 401
+    assert "cannot apply" not in project.log("trainer")
 
 
-def test_every_dashboard_query_returns_data_on_the_next_run(project):
-    trainer = project.start("trainer", project.services("data/long.toml")["trainer"])
+def test_every_service_has_a_secret_that_nobody_set(project):
+    for url in ("allocator:8700/v1/policy", "verifier:8701/v1/verify", "engine:8000/weight_info"):
+        assert httpx.get(f"http://{url}").status_code == 401
+    assert "NOAUTH" in subprocess.run(["redis-cli", "ping"], capture_output=True, text=True).stdout
+    secrets = [Path("/srv/launch", f).read_text() for f in ("allocator/api-key", "redis/password")]
+    visible = [
+        project.log(name) for name in project.services("data/short.toml") if name != "grafana"
+    ]
+    visible += [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+    assert not any(secret in text for secret in secrets for text in visible)
+
+
+def test_the_next_run_gets_its_own_engine_and_fills_the_dashboard(project):
+    services = project.services("data/long.toml")
+    project.up("setup", services["setup"])
+    trainer = project.start("trainer", services["trainer"])
     dashboard = json.loads((MONITORING / "grafana/dashboards/vigor.json").read_text())
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
     silent = {target["expr"].replace("$__rate_interval", "1m") for target in targets}
@@ -114,5 +130,8 @@ def test_every_dashboard_query_returns_data_on_the_next_run(project):
         finally:
             print("without data:", silent)
         names = set(prometheus.get("/label/__name__/values").json()["data"])
+    key = {"authorization": f"Bearer {Path('/srv/launch/allocator/api-key').read_text()}"}
+    (engine,) = httpx.get("http://allocator:8700/v1/engines", headers=key).json()["engines"]
+    assert engine["context_length"] == 96
     alerts = (ROOT / "deploy/monitoring/alerts.yml").read_text()
     assert set(re.findall(r"vigor_\w+", alerts)) <= names

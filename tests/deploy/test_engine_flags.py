@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.support.deployment import chart, compose, pods
 from tests.support.processes import ROOT
 from vigor_cli.stack.launches import engine_launch
+from vigor_trainer.config.learning import LoraConfig
 from vigor_trainer.config.services import EngineConfig
 
 PARSERS = {
@@ -31,10 +31,9 @@ print(json.dumps([parser.parse_known_args(flags)[1] for flags in json.loads(sys.
 
 
 def command_lines(kind):
-    variants = [kind] if kind == "sglang" else []
-    yield compose(*variants, VIGOR_GPUS="8", VIGOR_LORA_RANK="16")["services"]["engine"]["command"]
-    values = f"--set=engine.kind={kind},engine.loraRank=16"
-    yield pods(chart(values))["engine"]["containers"][0]["args"]
+    """Compose and the chart start their engines by `engine_launch` too."""
+    config = EngineConfig(kind=kind, args=["--served-model-name", "team/model"])
+    yield engine_launch(config, "model", 8000, ["0"], lora=LoraConfig()).command
     for settings in ({"colocate": True}, {"transport": "broadcast", "memory_fraction": 0.8}):
         config = EngineConfig(kind=kind, context_length=4096, **settings)
         yield engine_launch(config, "model", 8000, ["0"]).command
@@ -42,7 +41,7 @@ def command_lines(kind):
 
 @pytest.mark.parametrize("kind", PARSERS)
 def test_the_server_knows_every_flag(kind):
-    lines = [words[3:] if words[1] == "-m" else words for words in command_lines(kind)]
+    lines = [words[3:] for words in command_lines(kind)]
     lines.append([*lines[0], "--no-such-flag"])
     done = subprocess.run(
         [
@@ -57,4 +56,4 @@ def test_the_server_knows_every_flag(kind):
         timeout=400,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert json.loads(done.stdout.splitlines()[-1]) == [[], [], [], [], ["--no-such-flag"]]
+    assert json.loads(done.stdout.splitlines()[-1]) == [[], [], [], ["--no-such-flag"]]

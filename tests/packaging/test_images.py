@@ -19,6 +19,8 @@ def install(environment, image):
     for name in re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.M):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, context / name)
     dockerfile = (ROOT / f"deploy/{image}.Dockerfile").read_text().replace("\\\n", "")
+    # A second stage needs another image.
+    dockerfile = "".join(re.split(r"^FROM ", dockerfile, flags=re.M)[:2])
     assert re.search(r"^USER [1-9]", dockerfile, re.M)
     for step in re.findall(r"^RUN .*?(pip install .*)$", dockerfile, re.M):
         environment.run(step.replace("/src", str(context)))
@@ -33,6 +35,8 @@ def install(environment, image):
 def test_a_service_starts_without_torch(environment, image, probe):
     program, arguments = install(environment, image)
     assert not environment.has("torch")
+    if image == "allocator":
+        environment.run(f"{program} prepare verifier --config {ROOT}/configs/gsm8k.toml --out out")
     port = free_port()
     with Server([program, *arguments], port, {"VIGOR_PORT": str(port)}, probe) as server:
         assert httpx.get(f"{server.url}/openapi.json").json()["info"]["title"] == f"vigor {image}"

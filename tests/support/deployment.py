@@ -34,6 +34,22 @@ def compose(*variants, **variables):
     return json.loads(done.stdout)
 
 
+def fake_gpus(folder, count, driver="580.65.06"):
+    """A folder for PATH, whose `nvidia-smi` reports so many GPUs."""
+    script = folder / "bin/nvidia-smi"
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(
+        f'#!/bin/sh\ncase "$1" in *index) seq 0 {count - 1};; *) echo {driver};; esac\n'
+    )
+    script.chmod(0o755)
+    return script.parent
+
+
+def launched(folder):
+    """The processes of a service's launch file."""
+    return json.loads((folder / "launch.json").read_text())
+
+
 def chart(*flags):
     """The objects of a release named `demo`."""
     rendered = run_tool("helm", "template", "demo", CHART, *flags).stdout

@@ -41,7 +41,41 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
+{{- with $values.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
 {{- with $values.scheduling }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "vigor.extraEnv" -}}
+{{- with (get (first .).Values (last .)).env }}{{ toYaml . }}{{ end }}
+{{- end }}
+
+{{/* The config's folder, and the user's own volumes. */}}
+{{- define "vigor.commonMounts" -}}
+{{- if (first .).Values.trainer.enabled -}}
+- {name: config, mountPath: /srv/config, readOnly: true}
+{{- end }}
+{{- with (get (first .).Values (last .)).volumeMounts }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "vigor.volumes" -}}
+{{- $root := first . -}}
+- name: shared
+  persistentVolumeClaim:
+    claimName: {{ $root.Values.sharedVolume.existingClaim | default (include "vigor.name" (list $root "shared")) }}
+{{- if ne (last .) "trainer" }}
+- {name: launch, emptyDir: {}}
+{{- end }}
+{{- if $root.Values.trainer.enabled }}
+- name: config
+  configMap: {name: {{ include "vigor.name" (list $root "trainer") }}}
+{{- end }}
+{{- with (get $root.Values (last .)).volumes }}
 {{ toYaml . }}
 {{- end }}
 {{- end }}
@@ -53,9 +87,9 @@ capabilities: {drop: [ALL]}
 readOnlyRootFilesystem: {{ . }}
 {{- end }}
 
-{{/* Takes a component's values, and adds its GPUs to its resources. */}}
+{{/* Takes (list RESOURCES GPUS). */}}
 {{- define "vigor.gpuResources" -}}
-{{ merge (deepCopy .resources) (dict "limits" (dict "nvidia.com/gpu" .gpus)) | toYaml }}
+{{ merge (deepCopy (first .)) (dict "limits" (dict "nvidia.com/gpu" (int (last .)))) | toYaml }}
 {{- end }}
 
 {{/* Takes (list ROOT VARIABLE KEY). */}}
@@ -66,27 +100,13 @@ readOnlyRootFilesystem: {{ . }}
     secretKeyRef:
       name: {{ $root.Values.secret.existing | default (include "vigor.name" (list $root "secret")) }}
       key: {{ last . }}
-      optional: {{ eq (last .) "hf-token" }}
+      optional: {{ has (last .) (list "hf-token" "judge-api-key") }}
 {{- end }}
 
 {{/* The rest take ROOT. */}}
 
-{{- define "vigor.sharedVolume" -}}
-- name: shared
-  persistentVolumeClaim:
-    claimName: {{ .Values.sharedVolume.existingClaim | default (include "vigor.name" (list . "shared")) }}
-{{- end }}
-
 {{- define "vigor.modelCache" -}}
 - {name: HF_HOME, value: /srv/shared/huggingface}
-{{- end }}
-
-{{- define "vigor.model" -}}
-{{- if .Values.trainer.enabled -}}
-{{ fromToml .Values.trainer.config | dig "model" "name" "" | required "trainer.config must be TOML with [model] name" }}
-{{- else -}}
-{{ .Values.engine.model }}
-{{- end -}}
 {{- end }}
 
 {{- define "vigor.bundlesRedis" -}}
@@ -102,6 +122,10 @@ kind: Service
 metadata: {{- include "vigor.metadata" $component | nindent 2 }}
 spec:
   selector: {{- include "vigor.selector" $component | nindent 4 }}
+    {{- if eq (last $component) "verifier" }}
+    # A new run must not be graded by a pod that has the last run's reward functions.
+    {{- include "vigor.configLabel" $component | nindent 4 }}
+    {{- end }}
   ports:
     - {name: http, port: {{ last . }}}
 ---

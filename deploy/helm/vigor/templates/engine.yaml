@@ -1,6 +1,6 @@
-{{- if .Values.engine.replicas }}
+{{- if include "vigor.engineReplicas" . }}
 {{- $engine := list . "engine" }}
-{{- $vllm := eq .Values.engine.kind "vllm" }}
+{{- $kind := include "vigor.engineKind" . }}
 # Headless: its name resolves to every engine, and the allocators route by load and prefix cache.
 apiVersion: v1
 kind: Service
@@ -8,6 +8,7 @@ metadata: {{- include "vigor.metadata" $engine | nindent 2 }}
 spec:
   clusterIP: None
   selector: {{- include "vigor.selector" $engine | nindent 4 }}
+    {{- include "vigor.configLabel" $engine | nindent 4 }}
   ports:
     - {name: generate, port: 8000}
 ---
@@ -15,7 +16,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "vigor.metadata" $engine | nindent 2 }}
 spec:
-  replicas: {{ .Values.engine.replicas }}
+  replicas: {{ include "vigor.engineReplicas" . }}
   # A surge would wait for a GPU that the cluster may not have.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
@@ -24,69 +25,48 @@ spec:
   template:
     metadata:
       labels: {{- include "vigor.selector" $engine | nindent 8 }}
+        {{- include "vigor.configLabel" $engine | nindent 8 }}
     spec: {{- include "vigor.pod" $engine | nindent 6 }}
+      initContainers: {{- include "vigor.prepare" $engine | nindent 8 }}
       containers:
         - name: engine
-          image: {{ get .Values.engine.images .Values.engine.kind | quote }}
+          image: {{ get .Values.engine.images $kind | quote }}
           workingDir: /srv/shared
-          {{- if $vllm }}
-          command: [python3, -m, vllm.entrypoints.openai.api_server]
-          args:
-            - {{ printf "--model=%s" (include "vigor.model" .) | quote }}
-            - --max-model-len={{ int .Values.engine.contextLength }}
-            - --tensor-parallel-size={{ .Values.engine.gpus }}
-            - --logprobs-mode=processed_logprobs
-            - --generation-config=vllm
-          {{- else }}
-          command: [python3, -m, sglang.launch_server]
-          args:
-            - {{ printf "--model-path=%s" (include "vigor.model" .) | quote }}
-            - --context-length={{ int .Values.engine.contextLength }}
-            - --tp-size={{ .Values.engine.gpus }}
-            - --enable-metrics
-          {{- end }}
-            {{- with int .Values.engine.loraRank }}
-            - --enable-lora
-            - --max-lora-rank={{ . }}
-            {{- if $vllm }}
-            - --enable-mixed-moe-lora-format
-            {{- else }}
-            - --lora-target-modules=all
-            - --max-loras-per-batch=1
-            {{- end }}
-            {{- end }}
-            - --host=0.0.0.0
-            - --port=8000
-            {{- range .Values.engine.args }}
-            - {{ quote . }}
-            {{- end }}
+          command: {{ include "vigor.launcher" (list "engine" "exec") }}
+          args: {{ toJson .Values.engine.args }}
           env:
             # The images know no user 10001, and their compilers need a home to write to.
             - {name: HOME, value: /tmp}
             - {name: USER, value: vigor}
-            {{- if $vllm }}
-            - {name: VLLM_SERVER_DEV_MODE, value: "1"}
-            - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "1"}
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
-            {{- end }}
-            {{- include "vigor.modelCache" . | nindent 12 }}
-            {{- include "vigor.secretVariable" (list . "HF_TOKEN" "hf-token") | nindent 12 }}
+            - {name: HF_HUB_OFFLINE, value: "1"}
+            {{- include "vigor.secretVariable" (list . "VIGOR_API_KEY" "api-key") | nindent 12 }}
+            {{- include "vigor.extraEnv" $engine | nindent 12 }}
           ports:
             - {name: generate, containerPort: 8000}
           startupProbe:
-            httpGet: {path: {{ ternary "/health" "/ready" $vllm }}, port: generate}
+            httpGet: {path: {{ ternary "/health" "/ready" (eq $kind "vllm") }}, port: generate}
             failureThreshold: 360
-          # These answer during a weight update too; SGLang's /ready does not.
+          # Fails at once after a failed load, and after 20 minutes without an answer.
           livenessProbe:
-            httpGet: {path: {{ ternary "/health" "/ping" $vllm }}, port: generate}
-            timeoutSeconds: 10
-            failureThreshold: 12
-          securityContext: {{- include "vigor.confined" false | nindent 12 }}
-          resources: {{- include "vigor.gpuResources" .Values.engine | nindent 12 }}
+            exec: {command: {{ include "vigor.launcher" (list "engine" "alive") }}}
+            timeoutSeconds: 1260
+            failureThreshold: 1
+          securityContext:
+            {{- if .Values.engine.runAsRoot }}
+            allowPrivilegeEscalation: false
+            # To read files that only the trainer's user may.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+            {{- else }}
+            {{- include "vigor.confined" false | nindent 12 }}
+            {{- end }}
+          resources: {{- include "vigor.gpuResources" (list .Values.engine.resources (include "vigor.engineGpus" .)) | nindent 12 }}
           volumeMounts:
-            - {name: shared, mountPath: /srv/shared}
+            - {name: shared, mountPath: /srv/shared, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
-      volumes: {{- include "vigor.sharedVolume" . | nindent 8 }}
+            - {name: launch, mountPath: /srv/launch/engine, readOnly: true}
+            {{- include "vigor.commonMounts" $engine | nindent 12 }}
+      volumes: {{- include "vigor.volumes" $engine | nindent 8 }}
         - name: shm
           emptyDir: {medium: Memory}
 {{- end }}

@@ -18,8 +18,18 @@ spec:
   podSelector:
     matchLabels: {{- include "vigor.selector" $component | nindent 6 }}
   {{- if eq $name "verifier" }}
-  # It runs the model's programs, so it may connect to nothing at all.
+  # It runs the model's programs, so it may connect to nothing but a judge.
   policyTypes: [Ingress, Egress]
+  {{- with include "vigor.judgeUrl" $ }}
+  {{- $url := urlParse . }}
+  egress:
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    {{- with $.Values.networkPolicy.judge }}
+    - to: {{- toYaml . | nindent 8 }}
+    {{- else }}
+    - ports: [{port: {{ regexFind `:\d+$` $url.host | trimPrefix ":" | default (ternary 443 80 (eq $url.scheme "https")) }}}]
+    {{- end }}
+  {{- end }}
   {{- else }}
   policyTypes: [Ingress]
   {{- end }}

@@ -13,6 +13,9 @@ data:
   api-key: {{ .Values.secret.apiKey | default (get $kept "api-key" | b64dec) | default (randAlphaNum 32) | b64enc }}
   redis-password: {{ b64enc $password }}
   redis-url: {{ required "without the bundled Redis, set redis.externalUrl or secret.existing" $url | b64enc }}
+  {{- with .Values.secret.judgeApiKey }}
+  judge-api-key: {{ b64enc . }}
+  {{- end }}
   {{- with .Values.secret.hfToken }}
   hf-token: {{ b64enc . }}
   {{- end }}

@@ -1,14 +1,20 @@
 {{- if .Values.trainer.enabled }}
+{{- include "vigor.checkConfig" . }}
+{{- $gpus := include "vigor.trainerGpus" . }}
+{{- $metricsPort := include "vigor.setting" (list . "logging" "metrics_port") | default 8703 }}
 {{- $trainer := list . "trainer" }}
 {{- $name := include "vigor.name" $trainer }}
 {{- /* A Job cannot be changed, so an upgrade that touches it starts another, which resumes. */}}
-{{- $inputs := list .Values.trainer .Values.image .Values.secret .Values.sharedVolume.existingClaim .Chart.Version .Chart.AppVersion }}
+{{- $inputs := list .Values.trainer (include "vigor.overrides" .) (empty (include "vigor.engineReplicas" .)) .Values.image .Values.secret .Values.sharedVolume.existingClaim .Chart.Version .Chart.AppVersion }}
 {{- $job := printf "%s-%s" $name (toJson $inputs | sha256sum | trunc 8) }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "vigor.metadata" $trainer | nindent 2 }}
 data:
   train.toml: {{ quote .Values.trainer.config }}
+  {{- range $file, $text := .Values.trainer.files }}
+  {{ quote $file }}: {{ quote $text }}
+  {{- end }}
 ---
 # Headless, so that each node finds the first by its name.
 apiVersion: v1
@@ -19,7 +25,7 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "vigor.selector" $trainer | nindent 4 }}
   ports:
-    - {name: http, port: 8703}
+    - {name: http, port: {{ $metricsPort }}}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -46,12 +52,12 @@ spec:
       subdomain: {{ $name }}
       containers:
         - name: trainer
-          image: {{ include "vigor.image" $trainer }}
+          image: {{ .Values.trainer.image | default (include "vigor.image" $trainer) }}
           workingDir: /srv/shared
           command:
             - torchrun
             - --nnodes={{ .Values.trainer.nodes }}
-            - --nproc-per-node={{ .Values.trainer.gpus }}
+            - --nproc-per-node={{ $gpus }}
             - --node-rank=$(NODE_RANK)
             - --master-addr={{ $job }}-0.{{ $name }}
             - --master-port=29500
@@ -62,13 +68,15 @@ spec:
             - /srv/config/train.toml
             - --allocator.url=http://{{ include "vigor.name" (list . "allocator") }}:8700
             # The engines may still be downloading and compiling.
-            - --run.wait_s=3600
-            - --logging.metrics_host=0.0.0.0
-            - --logging.metrics_port=8703
-            {{- range .Values.trainer.args }}
-            - {{ quote . }}
-            {{- end }}
+            - --run.wait_s={{ include "vigor.setting" (list . "run" "wait_s") | default 3600 }}
+            - --logging.metrics_host={{ include "vigor.setting" (list . "logging" "metrics_host") | default "0.0.0.0" }}
+            - --logging.metrics_port={{ $metricsPort }}
+            # Without a GPU it must fail, and not train on the CPU.
+            - --trainer.device={{ ternary "cpu" "cuda" (eq (include "vigor.setting" (list . "trainer" "device")) "cpu") }}
+            {{- include "vigor.overrides" . | trim | nindent 12 }}
           env:
+            - name: VIGOR_PREPARED
+              value: allocator,verifier,judge{{ if include "vigor.engineReplicas" . }},engine{{ end }}
             - name: NODE_RANK
               valueFrom:
                 fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
@@ -77,17 +85,16 @@ spec:
             {{- include "vigor.modelCache" . | nindent 12 }}
             {{- include "vigor.secretVariable" (list . "VIGOR_API_KEY" "api-key") | nindent 12 }}
             {{- include "vigor.secretVariable" (list . "HF_TOKEN" "hf-token") | nindent 12 }}
+            {{- include "vigor.extraEnv" $trainer | nindent 12 }}
           ports:
-            - {name: http, containerPort: 8703}
+            - {name: http, containerPort: {{ $metricsPort }}}
           securityContext: {{- include "vigor.confined" false | nindent 12 }}
-          resources: {{- include "vigor.gpuResources" .Values.trainer | nindent 12 }}
+          resources: {{- include "vigor.gpuResources" (list .Values.trainer.resources $gpus) | nindent 12 }}
           volumeMounts:
             - {name: shared, mountPath: /srv/shared}
-            - {name: config, mountPath: /srv/config, readOnly: true}
+            {{- include "vigor.commonMounts" $trainer | nindent 12 }}
             - {name: shm, mountPath: /dev/shm}
-      volumes: {{- include "vigor.sharedVolume" . | nindent 8 }}
-        - name: config
-          configMap: {name: {{ $name }}}
+      volumes: {{- include "vigor.volumes" $trainer | nindent 8 }}
         - name: shm
           emptyDir: {medium: Memory}
 {{- end }}

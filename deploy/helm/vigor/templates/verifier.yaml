@@ -10,19 +10,20 @@ spec:
   template:
     metadata:
       labels: {{- include "vigor.selector" $verifier | nindent 8 }}
+        {{- include "vigor.configLabel" $verifier | nindent 8 }}
       annotations: {checksum/secret: {{ toJson .Values.secret | sha256sum | trunc 8 | quote }}}
     spec: {{- include "vigor.pod" $verifier | nindent 6 }}
-      {{- with .Values.verifier.runtimeClassName }}
-      runtimeClassName: {{ quote . }}
-      {{- end }}
+      initContainers: {{- include "vigor.prepare" $verifier | nindent 8 }}
       containers:
         - name: verifier
           image: {{ include "vigor.image" $verifier }}
-          args: {{ concat (list "serve" "verifier") .Values.verifier.args | toJson }}
+          command: {{ include "vigor.launcher" (list "verifier" "exec") }}
+          args: {{ toJson .Values.verifier.args }}
           env:
-            - {name: VIGOR_HOST, value: 0.0.0.0}
             - {name: VIGOR_WORKERS, value: {{ quote .Values.verifier.workers }}}
             {{- include "vigor.secretVariable" (list . "VIGOR_API_KEY" "api-key") | nindent 12 }}
+            {{- include "vigor.secretVariable" (list . "VIGOR_JUDGE_API_KEY" "judge-api-key") | nindent 12 }}
+            {{- include "vigor.extraEnv" $verifier | nindent 12 }}
           ports:
             - {name: http, containerPort: 8701}
           readinessProbe:
@@ -37,6 +38,8 @@ spec:
           resources: {{- toYaml .Values.verifier.resources | nindent 12 }}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
-      volumes:
+            - {name: launch, mountPath: /srv/launch/verifier, readOnly: true}
+            {{- include "vigor.commonMounts" $verifier | nindent 12 }}
+      volumes: {{- include "vigor.volumes" $verifier | nindent 8 }}
         - name: scratch
-          emptyDir: {medium: Memory, sizeLimit: 2Gi}
+          emptyDir: {medium: Memory, sizeLimit: 2304Mi}

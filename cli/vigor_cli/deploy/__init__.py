@@ -1,0 +1,1 @@
+"""Turns a run's config into what the containers of Compose and the chart run."""

@@ -1,0 +1,9 @@
+# For `engine.transport = "broadcast"`: the trainer gets the engines' NCCL, and joins their network.
+services:
+  setup:
+    environment:
+      VIGOR_CAN_BROADCAST: "1"
+
+  trainer:
+    build: {target: broadcast}
+    networks: [engines]
