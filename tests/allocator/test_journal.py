@@ -187,13 +187,31 @@ async def test_admission_counts_open_batches(journal):
     assert (await journal.accept(new("d"))).is_open
 
 
-async def test_admission_counts_reserved_bytes_until_the_batch_ends(journal):
-    lease = await owned(journal, "a", reserved=600)
-    with pytest.raises(JournalFull, match="max-journal-mb"):
-        await journal.accept(new("b", reserved=600))
-    await journal.commit(lease, commit(1, "completed"))
-    assert (await journal.accept(new("b", reserved=600))).is_open
+async def test_a_batch_waits_for_the_room_that_an_older_one_has_reserved(journal):
+    first, second = [await owned(journal, name, reserved=600) for name in "ab"]
+    assert [await journal.reserve(lease) for lease in (first, second, first)] == [True, False, True]
+    await journal.commit(first, commit(1, "completed"))
+    assert await journal.reserve(second)
     assert await used(journal) == 611
+
+
+async def test_unread_rollouts_keep_no_batch_out_and_never_hold_up_an_older_one(journal):
+    older, full = [await owned(journal, name, reserved=100) for name in "ab"]
+    await journal.commit(full, commit(1, "completed", blobs={"r:0:0": b"x" * 1200}))
+    await journal.put_test_set("tests", b"x" * 500)
+    younger = await owned(journal, "c", reserved=100)
+    assert [await journal.reserve(lease) for lease in (younger, older)] == [False, True]
+    with pytest.raises(JournalFull, match="prompts and test sets"):
+        await journal.accept(new("d", size=500))
+    await journal.mark_delivered("b", "first")
+    assert await journal.reserve(younger)
+
+
+async def test_a_new_run_does_not_wait_for_what_the_last_one_left_unread(journal):
+    left = await owned(journal, "a")
+    await journal.commit(left, commit(1, "completed", blobs={"r:0:0": b"x" * 980}))
+    await journal.cancel_all("a new run")
+    assert await journal.reserve(await owned(journal, "b", reserved=100))
 
 
 async def test_only_a_batch_that_has_been_read_makes_way(journal):

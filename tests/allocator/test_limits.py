@@ -10,6 +10,9 @@ from tests.support.allocators import Caller, allocator, batch_of, eventually, un
 from tests.support.scripted_batch import ScriptedPool, numbered_batch, run_scripted
 from tests.support.simulated_engine import SimulatedEngine
 from vigor_allocator.journal.memory import MemoryJournal
+from vigor_allocator.journal.sizing import SizeCheck
+from vigor_allocator.journal.store import TooLarge
+from vigor_proto.batches import BatchSettings
 from vigor_proto.limits import MAX_JSON_DEPTH, MAX_PROMPTS
 
 JSON = {"content-type": "application/json"}
@@ -109,9 +112,46 @@ def one_large_group():
     return batch_of(1, strategy=uniform(120), sampling={"max_tokens": 8000})
 
 
-async def test_a_batch_that_outgrows_the_journal_fails(start, long_winded):
+def long_rollouts(count, name="batch", max_tokens=1000):
+    """Each takes about 13 KB of the journal."""
+    return batch_of(count, name, strategy=uniform(1), sampling={"max_tokens": max_tokens})
+
+
+async def test_a_batch_that_cannot_fit_is_refused_before_most_of_its_work(start, long_winded):
     api = await start(max_journal_mb=1, engine_concurrency=4, **long_winded)
-    assert "--max-journal-mb" in (await api.run(one_large_group()))[1]["error"]
+    hopeless = batch_of(16, strategy=uniform(4096))
+    assert (await api.post("/v1/batches", json=hopeless)).status_code == 413
+
+    [warning] = (await api.submit(long_rollouts(100)))["warnings"]
+    assert "--max-journal-mb 2" in warning
+    assert "by its first" in (await api.read())[1]["error"]
+    assert (await api.progress())["rollouts"] <= 10
+
+
+async def test_a_batch_whose_worst_case_alone_is_too_large_runs(start):
+    api = await start(max_journal_mb=1)
+    assert (await api.run(long_rollouts(200, max_tokens=30_000)))[1]["status"] == "completed"
+
+
+async def test_a_batch_that_seemed_to_fit_may_overdraw_the_journal_by_half():
+    check = SizeCheck(max_bytes=10_000)
+    await check.expect(BatchSettings(strategy=uniform(1)), prompts=100)
+    for size in [90] * 30 + [170] * 70:
+        check.add_rollout(size)
+    check.require_room_for(15_000)
+    with pytest.raises(TooLarge):
+        check.require_room_for(15_001)
+
+
+async def test_batches_in_flight_wait_their_turn_in_a_full_journal(start, long_winded):
+    api = await start(max_journal_mb=1, **long_winded)
+    for name in "ab":
+        await api.submit(long_rollouts(45, name))
+        await api.until(lambda progress: progress["status"] == "completed", name)
+    await api.submit(long_rollouts(45, "c"))
+    await api.until(lambda progress: "older batches" in str(progress["waiting_for"]), "c")
+    await api.delete("/v1/batches/a")
+    assert [len((await api.read(name))[0]) for name in "cb"] == [45, 45]
 
 
 async def test_a_slow_reader_is_not_read_ahead_of(start, long_winded, monkeypatch):

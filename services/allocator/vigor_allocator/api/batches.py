@@ -14,6 +14,7 @@ from vigor_allocator.api.ndjson import Ndjson
 from vigor_allocator.api.stream import BatchStream
 from vigor_allocator.concurrency import in_pieces
 from vigor_allocator.journal import records
+from vigor_allocator.journal.sizing import size_warnings
 from vigor_allocator.journal.store import BatchGone, BatchState, JournalFull, JournalUnavailable
 from vigor_allocator.pool.types import sampling_warnings
 from vigor_allocator.run.owner import Services
@@ -61,7 +62,7 @@ class BatchRoutes:
         state = await self._accept(submission)
         if state.digest != submission.batch.digest:
             raise ProblemError(409, f"id: batch {state.id!r} exists already, with another body")
-        progress = _progress(state)
+        progress = _progress(state, self._journal.capacity.max_bytes)
         if state.attempt != submission.batch.attempt:
             response.status_code = 200
             return progress
@@ -76,8 +77,7 @@ class BatchRoutes:
         if submission.needs_verifier and not self._settings.verifier:
             detail = "prompts: only `external` tasks can be served; there is no --verifier"
             raise ProblemError(422, detail)
-        parts = [*submission.batch.blobs.values(), *submission.test_sets.values()]
-        self._journal.capacity.require_fits(sum(map(len, parts)))
+        self._journal.capacity.require_fits(submission.least_size)
         try:
             for sha256, tests in submission.test_sets.items():
                 await self._journal.put_test_set(sha256, tests)
@@ -88,16 +88,19 @@ class BatchRoutes:
 
     async def progress(self, id: str) -> BatchProgress:
         """A batch's status and counts, and its settings with every default filled in."""
-        return _progress(await self._find(id))
+        return _progress(await self._find(id), self._journal.capacity.max_bytes)
 
     async def cancel(self, id: str) -> BatchProgress:
-        """Stops a batch and frees its engines. One that has ended stays as it is."""
-        if (await self._find(id)).is_open:
+        """Stops a batch and frees its engines. One that has ended counts as read."""
+        if not (state := await self._find(id)).is_open:
+            await self._journal.mark_delivered(id, state.attempt)
+        else:
             await self._journal.cancel(id)
+            state = await self._find(id)
             self._services.metrics.batches.labels("cancelled").inc()
             _log.info("cancelled", extra={"batch": id})
         await self._services.pool.unpin(id)
-        return _progress(await self._find(id))
+        return _progress(state, self._journal.capacity.max_bytes)
 
     async def groups(
         self,
@@ -152,8 +155,9 @@ class BatchRoutes:
         return state
 
 
-def _progress(state: BatchState) -> BatchProgress:
+def _progress(state: BatchState, max_bytes: int) -> BatchProgress:
     settings = BatchSettings.model_validate(msgspec.json.decode(state.header.settings))
+    warnings = size_warnings(settings, state.header.prompts, max_bytes) if state.is_open else []
     return BatchProgress(
         **dict(settings),
         id=state.id,
@@ -165,5 +169,5 @@ def _progress(state: BatchState) -> BatchProgress:
         policy_version=state.totals.policy_version,
         waiting_for=(state.error or state.totals.waiting_for) if state.is_open else None,
         error=None if state.is_open else state.error,
-        warnings=sampling_warnings(settings.sampling) + state.totals.warnings,
+        warnings=sampling_warnings(settings.sampling) + warnings + state.totals.warnings,
     )

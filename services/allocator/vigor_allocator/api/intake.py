@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from vigor_allocator.api.bodies import invalid, validated
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Header, StoredPrompt, StoredTask
+from vigor_allocator.journal.sizing import best_case, worst_case
 from vigor_allocator.journal.store import NewBatch
 from vigor_core import Rules
 from vigor_proto import Batch, CodeTask, Prompt
@@ -27,7 +28,6 @@ from vigor_proto.tasks import StoredTests, single_tasks, with_stored_tests
 from vigor_service.guards import parse_json
 
 _STAND_IN = {"id": "-", "text": "", "task": {"type": "external"}}
-_BYTES_A_TOKEN, _BYTES_A_ROLLOUT = 12, 128
 _LARGEST_RESERVATION = 1 / 8
 """The share of the journal that one batch may reserve. Few come near their worst case."""
 
@@ -38,6 +38,8 @@ class ParsedBatch:
     test_sets: dict[str, bytes]
     """The large test sets that came inline. The stored batch names them by their hash."""
     needs_verifier: bool
+    least_size: int
+    """Bytes that the batch will take, however short its rollouts are."""
 
 
 def read_submission(body: bytes, journal_bytes: int) -> ParsedBatch:
@@ -57,8 +59,7 @@ def read_submission(body: bytes, journal_bytes: int) -> ParsedBatch:
         require_distinct(contents.ids)
     except ValueError as error:
         raise invalid([FieldFault(field="", cause=str(error))]) from None
-    rollout_bytes = settings.sampling.max_tokens * _BYTES_A_TOKEN + _BYTES_A_ROLLOUT
-    worst_case = rules.cost(len(contents.ids)).rollouts * rollout_bytes
+    worst = worst_case(settings, len(contents.ids))
     batch = NewBatch(
         id=batch_id,
         attempt=uuid.uuid4().hex,
@@ -66,9 +67,12 @@ def read_submission(body: bytes, journal_bytes: int) -> ParsedBatch:
         header=records.encode(Header(settings_json, len(contents.ids), time.time())),
         blobs=contents.blobs,
         test_sets=sorted(contents.named_test_sets),
-        reserved=min(worst_case, int(journal_bytes * _LARGEST_RESERVATION)),
+        reserved=min(worst, int(journal_bytes * _LARGEST_RESERVATION)),
     )
-    return ParsedBatch(batch, contents.inline_test_sets, contents.needs_verifier)
+    size = sum(map(len, [*contents.blobs.values(), *contents.inline_test_sets.values()]))
+    if size + worst > journal_bytes:
+        size += best_case(settings, len(contents.ids))
+    return ParsedBatch(batch, contents.inline_test_sets, contents.needs_verifier, size)
 
 
 def _seed_of(batch_id: str) -> int:

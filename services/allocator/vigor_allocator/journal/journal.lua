@@ -82,6 +82,32 @@ local function make_room(size)
   return true
 end
 
+-- The sum of what the stored batches were submitted with, and of the test sets.
+local function inputs()
+  local all, sum = redis.call('HGETALL', charges), 0
+  for at = 1, #all, 2 do
+    if all[at]:find('^tests:') then sum = sum + tonumber(all[at + 1]) end
+    if all[at]:find('^batch:') then
+      sum = sum + tonumber(redis.call('HGET', prefix .. all[at], 'submitted_size') or 0)
+    end
+  end
+  return sum
+end
+
+local function has_room_for_input(size)
+  return make_room(size) or inputs() + size <= options.max_bytes
+end
+
+local function is_oldest()
+  local mine = tonumber(get('turn'))
+  for _, item in ipairs(redis.call('HKEYS', charges)) do
+    if item:find('^batch:') and tonumber(redis.call('HGET', prefix .. item, 'turn') or 0) < mine then
+      return false
+    end
+  end
+  return true
+end
+
 -- Redis holds a script to `maxmemory` only at its first write. So this asks with a write that
 -- changes nothing, and then makes one that is always allowed. After that, leases can be renewed and
 -- batches ended and deleted, while the operations that store data refuse by themselves.
@@ -152,18 +178,31 @@ function op.accept()
   for at = 6, #ARGV, 2 do size = size + #ARGV[at] end
   drop('batch:' .. id)
   use_test_sets(options.test_sets)
-  if not make_room(math.max(size, options.reserved)) then
+  if not has_room_for_input(size) then
     leave_test_sets(options.test_sets)
     return { 'no_room', {} }
   end
   redis.call('HSET', batch, 'format', options.format, 'attempt', options.attempt,
     'digest', options.digest, 'status', 'queued', 'header', ARGV[3], 'tally', ARGV[4],
-    'reserved', int(options.reserved), 'test_sets', cjson.encode(options.test_sets),
+    'reserved', 0, 'to_reserve', int(options.reserved), 'submitted_size', int(size),
+    'turn', int(clock[1] * 1000000 + clock[2]), 'test_sets', cjson.encode(options.test_sets),
     'events', 0, 'groups', 0, 'asks', 0, 'fence', 0)
   for at = 5, #ARGV, 2 do redis.call('HSET', batch, ARGV[at], ARGV[at + 1]) end
   redis.call('ZADD', open, 0, id)
   grow(size)
   return { 'ok', state() }
+end
+
+function op.reserve()
+  if not (is_open(id) and holds(id, options.attempt, options.fence)) then return false end
+  local wanted = get('to_reserve')
+  if not wanted then return 1 end
+  local more = math.max(0, tonumber(wanted) - tonumber(get('size')))
+  if not (make_room(more) or is_oldest()) then return 0 end
+  redis.call('HSET', batch, 'reserved', wanted)
+  redis.call('HDEL', batch, 'to_reserve')
+  grow(0)
+  return 1
 end
 
 op.state = state
@@ -290,12 +329,18 @@ function op.mark_delivered()
   return 1
 end
 
+function op.give_up_unread()
+  for _, item in ipairs(redis.call('ZRANGE', expiry, 0, -1)) do
+    if item:find('^batch:') then redis.call('ZADD', spare, 'NX', int(now), item) end
+  end
+end
+
 function op.put_test_set()
   local item = 'tests:' .. options.sha256
   if redis.call('EXISTS', prefix .. item) == 0 then
     if is_at_maxmemory then return 'maxmemory' end
     drop(item)
-    if not make_room(#ARGV[3]) then return false end
+    if not has_room_for_input(#ARGV[3]) then return false end
     redis.call('SET', prefix .. item, ARGV[3])
     charge(item, #ARGV[3])
   end

@@ -31,6 +31,8 @@ class _StoredBatch:
     new: NewBatch
     blobs: dict[str, bytes]
     size: int
+    submitted_size: int
+    has_room: bool = False
     totals: bytes = encode(Totals())
     status: BatchStatus = "queued"
     error: str | None = None
@@ -81,13 +83,22 @@ class MemoryJournal(Journal):
             raise self.capacity.too_many()
         size = sum(map(len, batch.blobs.values()))
         self._use_test_sets(batch.test_sets)
-        if not self._make_room(max(size, batch.reserved)):
+        if not self._has_room_for_input(size):
             self._leave_test_sets(batch.test_sets)
             raise self.capacity.no_room()
-        stored = _StoredBatch(batch, batch.blobs, size)
+        stored = _StoredBatch(batch, batch.blobs, size, submitted_size=size)
         self._batches[batch.id] = self._open[batch.id] = stored
         self._charge_open(stored)
         return stored.state()
+
+    async def reserve(self, lease: Lease) -> bool:
+        if (batch := self._held(lease)) is None:
+            raise LeaseLost
+        if not batch.has_room:
+            fits = self._make_room(max(0, batch.new.reserved - batch.size))
+            batch.has_room = fits or next(iter(self._batches)) == lease.id
+            self._charge_open(batch)
+        return batch.has_room
 
     async def state(self, batch_id: str) -> BatchState | None:
         return batch.state() if (batch := self._batches.get(batch_id)) else None
@@ -178,8 +189,11 @@ class MemoryJournal(Journal):
             self._spare["batch", batch_id] = None
             self._drop_old_spare_batches()
 
+    async def give_up_unread(self) -> None:
+        self._spare |= dict.fromkeys(item for item in self._expiry if item[0] == "batch")
+
     async def put_test_set(self, sha256: str, body: bytes) -> None:
-        if sha256 not in self._test_sets and not self._make_room(len(body)):
+        if sha256 not in self._test_sets and not self._has_room_for_input(len(body)):
             raise self.capacity.no_room()
         self._test_sets[sha256] = body
         self._charge(("tests", sha256), len(body))
@@ -229,7 +243,8 @@ class MemoryJournal(Journal):
                 self._retire(("tests", sha), spare=True)
 
     def _charge_open(self, batch: _StoredBatch) -> None:
-        self._charge(("batch", batch.new.id), max(batch.size, batch.new.reserved))
+        reserved = batch.new.reserved if batch.has_room else 0
+        self._charge(("batch", batch.new.id), max(batch.size, reserved))
 
     def _charge(self, item: _Item, size: int) -> None:
         self._used += size - self._charges.get(item, 0)
@@ -244,6 +259,12 @@ class MemoryJournal(Journal):
         self._expiry[item] = time.monotonic() + self.capacity.retention_s
         if spare:
             self._spare[item] = None
+
+    def _has_room_for_input(self, size: int) -> bool:
+        if self._make_room(size):
+            return True
+        prompts = sum(batch.submitted_size for batch in self._batches.values())
+        return prompts + sum(map(len, self._test_sets.values())) + size <= self.capacity.max_bytes
 
     def _make_room(self, size: int) -> bool:
         while self._used + size > self.capacity.max_bytes:

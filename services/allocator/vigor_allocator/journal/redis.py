@@ -114,6 +114,12 @@ class RedisJournal(Journal):
         assert state is not None
         return state
 
+    async def reserve(self, lease: Lease) -> bool:
+        reply = await self._call("reserve", id=lease.id, attempt=lease.attempt, fence=lease.fence)
+        if reply is None:
+            raise LeaseLost
+        return bool(reply)
+
     async def state(self, batch_id: str) -> BatchState | None:
         return _state(batch_id, await self._call("state", id=batch_id))
 
@@ -191,6 +197,9 @@ class RedisJournal(Journal):
     async def mark_delivered(self, batch_id: str, attempt: str) -> None:
         if not await self._call("mark_delivered", id=batch_id, attempt=attempt):
             raise BatchGone(batch_id)
+
+    async def give_up_unread(self) -> None:
+        await self._call("give_up_unread")
 
     async def put_test_set(self, sha256: str, body: bytes) -> None:
         stored = await self._call("put_test_set", [body], sha256=sha256)

@@ -70,8 +70,8 @@ class Capacity:
 
     def no_room(self) -> JournalFull:
         return JournalFull(
-            f"open and unread batches fill the journal's {self.max_bytes // 2**20} MB "
-            "(--max-journal-mb)"
+            "the prompts and test sets of open and unread batches fill the journal's "
+            f"{self.max_bytes // 2**20} MB (--max-journal-mb)"
         )
 
 
@@ -84,7 +84,7 @@ class NewBatch:
     blobs: dict[str, bytes]
     test_sets: list[str]
     reserved: int
-    """Bytes of the journal's quota that are reserved for the batch until it ends."""
+    """Bytes of the journal's quota that are reserved for the batch, from its start to its end."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +178,7 @@ class Journal(ABC):
     async def cancel_all(self, reason: str) -> None:
         for batch_id in await self.open_batches():
             await self.cancel(batch_id, reason)
+        await self.give_up_unread()
 
     @abstractmethod
     async def relay_notifications(self) -> None:
@@ -185,7 +186,14 @@ class Journal(ABC):
 
     @abstractmethod
     async def accept(self, batch: NewBatch) -> BatchState:
-        """Stores a batch, or leaves alone the one that has its id. Returns whichever stands."""
+        """Stores a batch, or leaves alone the one that has its id. Returns whichever stands.
+
+        Other batches' rollouts never keep it out, since their reader may be the one who submits.
+        """
+
+    @abstractmethod
+    async def reserve(self, lease: Lease) -> bool:
+        """Reserves room for the batch's rollouts. False if it must wait for older batches."""
 
     @abstractmethod
     async def state(self, batch_id: str) -> BatchState | None: ...
@@ -233,6 +241,10 @@ class Journal(ABC):
     @abstractmethod
     async def mark_delivered(self, batch_id: str, attempt: str) -> None:
         """A reader has had the whole batch, so it may be deleted early to make room."""
+
+    @abstractmethod
+    async def give_up_unread(self) -> None:
+        """Counts every ended batch as read, when its reader will not come back."""
 
     @abstractmethod
     async def put_test_set(self, sha256: str, body: bytes) -> None:

@@ -9,6 +9,7 @@ from vigor_allocator.concurrency import in_background, race
 from vigor_allocator.grading.grader import Grader
 from vigor_allocator.grading.verifiers import Verifiers
 from vigor_allocator.journal.recovery import recover, ungraded_rollouts
+from vigor_allocator.journal.sizing import SizeCheck
 from vigor_allocator.journal.store import BatchState, Journal, JournalUnavailable, Lease, LeaseLost
 from vigor_allocator.metrics import BatchMetrics
 from vigor_allocator.pool.pool import EnginePool
@@ -21,6 +22,7 @@ from vigor_proto import VigorError
 from vigor_proto.batches import BatchSettings
 
 _REPORT_EVERY_S = 1.0
+_ASK_FOR_ROOM_EVERY_S = 0.25
 _LAST_FLUSH_S = 3.0
 
 
@@ -40,7 +42,9 @@ class Owner:
         self._settings = BatchSettings.model_validate_json(state.header.settings)
         self._services = services
         self._journal = services.journal
-        self._writer = Writer(services.journal, lease, state.totals, services.metrics)
+        self._size_check = size_check = SizeCheck(services.journal.capacity.max_bytes)
+        self._writer = Writer(services.journal, lease, state.totals, services.metrics, size_check)
+        self._has_room = False
         self._session: PoolSession | None = None
         self._grader: Grader | None = None
 
@@ -58,6 +62,7 @@ class Owner:
     async def _work(self) -> None:
         services, settings, writer = self._services, self._settings, self._writer
         journal, lease, accepted_at = self._journal, self._lease, self._header.accepted_at
+        await self._wait_for_room()
         prompts = await recover(journal, lease, self._header.prompts)
         self._session = session = await services.pool.open(
             lease.id, settings, accepted_at, writer.totals.policy_version
@@ -79,6 +84,14 @@ class Owner:
             await loop.run(settings, look_ahead=services.lookahead)
         writer.completed()
         await asyncio.Future()  # Wait until the writer has committed, which cancels this task.
+
+    async def _wait_for_room(self) -> None:
+        """Before the batch pins a version, or a push would wait for older batches to be read."""
+        while not await self._journal.reserve(self._lease):
+            await asyncio.sleep(_ASK_FOR_ROOM_EVERY_S)
+        self._has_room = True
+        if not self._writer.totals.scored:
+            await self._size_check.expect(self._settings, self._header.prompts)
 
     async def _await_cancel(self) -> None:
         """Notices a cancellation sooner than the next renewal of the lease would."""
@@ -103,6 +116,8 @@ class Owner:
         )
 
     def _why_stalled(self) -> str | None:
+        if not self._has_room:
+            return "older batches to be read, since they fill the journal (--max-journal-mb)"
         if cause := self._services.pool.why_stalled():
             return cause
         if self._session is None:

@@ -13,6 +13,7 @@ from vigor_allocator.concurrency import wait_at_most
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Ask, Fault, Generated, Score, StoredGroup, encode
 from vigor_allocator.journal.recovery import PromptState
+from vigor_allocator.journal.sizing import SizeCheck
 from vigor_allocator.journal.store import Commit, Journal, JournalUnavailable, Lease
 from vigor_allocator.metrics import BatchMetrics
 from vigor_core import ClosedGroup
@@ -27,8 +28,14 @@ _COMMIT_BYTES, _COMMIT_RECORDS = 2**22, 2048
 
 class Writer:
     def __init__(
-        self, journal: Journal, lease: Lease, totals: records.Totals, metrics: BatchMetrics
+        self,
+        journal: Journal,
+        lease: Lease,
+        totals: records.Totals,
+        metrics: BatchMetrics,
+        size_check: SizeCheck,
     ) -> None:
+        self._size_check = size_check
         self.totals = totals
         self._journal = journal
         self._lease = lease
@@ -75,6 +82,7 @@ class Writer:
         self, prompt: PromptState, index: int, trajectory: Trajectory, *, asks_caller: bool
     ) -> None:
         blob = records.encode_trajectory(trajectory)
+        self._size_check.add_rollout(len(blob))
         prompt.generated[index] = Generated(prompt.number, index, trajectory.length, len(blob))
         self._commit.blobs[records.rollout_blob(prompt.number, index)] = blob
         self._delete_pieces(prompt, index)
@@ -138,7 +146,7 @@ class Writer:
             size = await self._journal.commit(self._lease, self._sealed[0])
             self._metrics.commit_time.observe(time.monotonic() - began)
             if self._sealed.popleft().status != "completed":
-                self._journal.capacity.require_fits(size)
+                self._size_check.require_room_for(size)
         if not self._records:
             self._changed.clear()
 
