@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import subprocess
 
 import pytest
 from redis import Redis
@@ -165,6 +166,16 @@ async def test_a_managed_redis_needs_only_the_manuals_rights(redis, start, caplo
     large = batch_of(1, "large")
     large["prompts"][0]["metadata"] = {"padding": "x" * 21 * 2**20}
     assert (await api.post("/v1/batches", json=large)).status_code == 413
+
+
+async def test_redis_over_tls(redis, start, tmp_path):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+    request = "req -x509 -nodes -newkey rsa:2048 -subj /CN=r -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)
+    files = ["--tls-key-file", key, "--tls-cert-file", certificate]
+    redis("--tls-port", port, "--tls-auth-clients", "no", *files)
+    api = await start(redis=f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}")
+    assert (await run(api, batch_of(1))).summary.status == "completed"
 
 
 NO_INFO = ["--rename-command", "INFO", ""]
