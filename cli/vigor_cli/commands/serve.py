@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from vigor_proto.errors import VigorError, field_faults
 from vigor_service.serving import serve
 
-SERVICES = ("allocator", "verifier", "engine")
+SERVICES = ("allocator", "verifier", "engine", "agents")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -27,6 +27,7 @@ def serve(settings: ServerSettings, build: Callable[[], FastAPI]) -> None:
     """
     configure_logs(settings.log_level)
     with _bind(settings) as listener:
+        settings.port = listener.getsockname()[1]
         app = build()
         config = uvicorn.Config(
             app,
@@ -43,6 +44,8 @@ def serve(settings: ServerSettings, build: Callable[[], FastAPI]) -> None:
 
 async def _run(app: FastAPI, server: uvicorn.Server, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
+    # The listener closes before the lifespan ends, and an app may need to know of that.
+    app.state.is_stopping = lambda: server.should_exit
     # uvicorn raises a signal again once it has stopped. The outer capture takes that, and holds
     # it until the lifespan has ended.
     with server.capture_signals():

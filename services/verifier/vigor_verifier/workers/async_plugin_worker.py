@@ -4,8 +4,9 @@ import asyncio
 import json
 from typing import Any, BinaryIO
 
+from vigor_service.user_code import users_traceback
 from vigor_verifier.workers.child import send, start
-from vigor_verifier.workers.plugins import Job, Plugin, load_plugins, users_traceback
+from vigor_verifier.workers.plugins import Job, Plugin, load_plugins
 
 
 async def _serve(plugins: dict[str, Plugin], jobs: BinaryIO, replies: BinaryIO) -> None:

@@ -5,8 +5,9 @@ import inspect
 from functools import partial
 from typing import Any
 
+from vigor_service.user_code import users_traceback
 from vigor_verifier.workers.child import Handler, serve_jobs
-from vigor_verifier.workers.plugins import Job, Plugin, load_plugins, users_traceback
+from vigor_verifier.workers.plugins import Job, Plugin, load_plugins
 
 
 def _prepare(sources: dict[str, str]) -> Handler:

@@ -1,6 +1,5 @@
 """Inside a worker: imports the operator's reward functions, calls one, and checks what it gave."""
 
-import asyncio
 import inspect
 import math
 import os
@@ -8,19 +7,17 @@ import reprlib
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable, Mapping
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from vigor_proto.rewards import LONGEST_PART_NAME, MAX_REWARD_PARTS
+from vigor_service.user_code import import_source
 from vigor_verifier.workers.child import CannotStart
 
 Job = dict[str, Any]
 
 _KEYWORDS = ("token_counts", "finish_reasons")
-_LONGEST_TRACEBACK, _LONGEST_DETAIL = 4000, 1000
+_LONGEST_DETAIL = 1000
 
 
 class _BadReturn(Exception):
@@ -58,7 +55,6 @@ class Plugin:
 def load_plugins(sources: Mapping[str, str]) -> dict[str, Plugin]:
     _end_children_with_worker()
     sys.stdout = sys.stderr  # Not buffered, so a kill loses none of a plugin's prints.
-    sys.path.append(str(Path.cwd()))
     return {name: _load(source, name) for name, source in sources.items()}
 
 
@@ -75,20 +71,10 @@ def _end_children_with_worker() -> None:
 
 def _load(source: str, name: str) -> Plugin:
     try:
-        return Plugin(getattr(import_module(_module_name(source)), name))
+        return Plugin(getattr(import_source(source), name))
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise CannotStart(f"the reward function {source}:{name}: {cause}") from None
-
-
-def _module_name(source: str) -> str:
-    if not source.endswith(".py"):
-        return source
-    file = Path(source).resolve(strict=True)
-    sys.path.insert(0, str(file.parent))
-    if Path(import_module(file.stem).__file__ or "") != file:
-        raise ImportError(f"another module is already named {file.stem}; rename the file")
-    return file.stem
 
 
 def _one_each(returned: Any, expected: int) -> list[Any]:
@@ -140,15 +126,3 @@ def _number(returned: Any, what: str) -> float:
 
 def _described(value: Any) -> str:
     return "None" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
-
-
-def users_traceback(error: BaseException) -> str:
-    """The error in a line, and then its traceback from the user's outermost frame on."""
-    report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parent), str(Path(asyncio.__file__).parent))
-    while report.stack and report.stack[0].filename.startswith(ours):
-        del report.stack[0]
-    summary = f"{type(error).__name__}: {report!s:.300}".splitlines()[0]
-    # An error's message may quote a whole completion.
-    parts = (part if len(part) < 1000 else f"{part:.1000}…\n" for part in report.format())
-    return f"{summary}\n{''.join(parts)[-_LONGEST_TRACEBACK:].rstrip()}"

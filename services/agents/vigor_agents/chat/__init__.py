@@ -1,0 +1,1 @@
+"""From an agent's messages to tokens, and from sampled tokens back to a message. No I/O."""

@@ -1,0 +1,58 @@
+"""What an agent is given. This module is imported beside the user's code, so it stays light."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+# The gateway writes to a waiting request every few seconds.
+_SILENCE_S = 300
+_OVER = ("max_turns", "max_tokens", "timeout", "episode_over")
+
+
+class EpisodeOver(Exception):
+    """The episode has reached a limit, or is no longer needed. An agent need not catch this."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    base_url: str
+    """An OpenAI-compatible endpoint. It ends in `/v1`."""
+    api_key: str = field(repr=False)
+    """Names this episode, and is good for nothing else."""
+    model: str
+    messages: list[dict[str, Any]]
+    """The prompt."""
+    data: Any
+    """The dataset's row."""
+    seed: int
+    """For the environment. All episodes of one group get the same."""
+    needs_reward: bool = False
+    """The row has no task that could grade a text, so the agent must return a reward."""
+
+    def chat(self, messages: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
+        """The model's next message, for an agent that needs no client library. It blocks."""
+        reply = self._post("/chat/completions", {"messages": messages, **options})
+        message: dict[str, Any] = reply["choices"][0]["message"]
+        return message
+
+    def python(self, code: str) -> str:
+        """Runs a program in the verifier's sandbox, and returns what it printed. It blocks."""
+        return str(self._post("/python", {"code": code})["output"])
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        url = urlsplit(self.base_url)
+        headers = {"authorization": f"Bearer {self.api_key}", "content-type": "application/json"}
+        # httpx takes longer to make a client than the service takes for ten turns.
+        with contextlib.closing(HTTPConnection(url.netloc, timeout=_SILENCE_S)) as connection:
+            try:
+                connection.request("POST", url.path + path, json.dumps(body).encode(), headers)
+                reply = json.load(connection.getresponse())
+            except (OSError, HTTPException) as error:
+                raise ConnectionError(f"the agents service did not answer: {error!r}") from None
+        if error_body := reply.get("error"):
+            kind = EpisodeOver if error_body["code"] in _OVER else ValueError
+            raise kind(error_body["message"])
+        return reply

@@ -1,0 +1,143 @@
+"""The gateway's routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from vigor_agents.errors import Refusal
+from vigor_agents.gateway.anthropic_messages import MessagesRequest
+from vigor_agents.gateway.openai_chat import ChatCompletion
+from vigor_agents.gateway.protocol import Exchange, decoder, error_body, event
+from vigor_agents.gateway.python_tool import PythonRequest, run_python
+from vigor_agents.play import Play
+from vigor_agents.upstream import Upstream
+from vigor_service.problems import ProblemError
+
+MODEL_NAME = "policy"
+
+_KEEP_ALIVE_S = 2.0
+_read_python = decoder(PythonRequest)
+
+Handler = Callable[[Play, Request], Awaitable[Response]]
+
+
+class _PatientResponse(Response):
+    """Writes filler while its body is being made, so that no client's read times out.
+
+    A turn may wait minutes for a weight push or an engine. JSON and event streams both allow
+    leading newlines.
+    """
+
+    def __init__(self, making: Coroutine[Any, Any, bytes], *, is_streamed: bool = False) -> None:
+        self._making = making
+        self._is_streamed = is_streamed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # After the body, the only message still to come is the disconnect.
+        body, left = asyncio.create_task(self._making), asyncio.ensure_future(receive())
+        kind = b"text/event-stream" if self._is_streamed else b"application/json"
+        start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
+        has_started = False
+        try:
+            while not body.done():
+                done, _ = await asyncio.wait(
+                    [body, left], timeout=_KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
+                )
+                if left in done:
+                    return None
+                if not done:
+                    if not has_started:
+                        await send(start)
+                        has_started = True
+                    await send({"type": "http.response.body", "body": b"\n", "more_body": True})
+            try:
+                content = body.result()
+            except Refusal as refusal:
+                if not has_started:
+                    return await _refused(refusal)(scope, receive, send)
+                error = error_body(refusal)
+                content = event(error, "error") if self._is_streamed else msgspec.json.encode(error)
+            if not has_started:
+                await send(start)
+            await send({"type": "http.response.body", "body": content})
+        finally:
+            body.cancel()
+            left.cancel()
+
+
+def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> None:
+    def route(method: str, handle: Handler, *paths: str) -> None:
+        async def endpoint(request: Request) -> Response:
+            headers = request.headers
+            key = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
+            if (play := plays.get(key)) is None:
+                return _refused(Refusal("no running episode has this key", "episode_over", 401))
+            try:
+                return await handle(play, request)
+            except Refusal as refusal:
+                play.last_refusal = str(refusal)
+                return _refused(refusal)
+            except (ProblemError, ClientDisconnect):
+                raise
+            except Exception as error:
+                return _refused(play.crash(error))
+
+        for path in paths:
+            app.add_route(path, endpoint, [method], include_in_schema=False)
+
+    async def python(play: Play, request: Request) -> Response:
+        code = _read_python(await request.body()).code
+        return _PatientResponse(run_python(play, verifiers, code))
+
+    route("POST", _chat(decoder(ChatCompletion)), "/v1/chat/completions")
+    # Anthropic's client adds `/v1` itself, also to a base URL that ends in it.
+    route("POST", _chat(decoder(MessagesRequest)), "/v1/messages", "/v1/v1/messages")
+    route("POST", python, "/v1/python")
+    route("GET", _models, "/v1/models")
+    route("POST", _other_protocol, "/v1/responses", "/v1/completions")
+
+
+def _chat(read: Callable[[bytes], Exchange]) -> Handler:
+    async def handle(play: Play, http: Request) -> Response:
+        exchange = read(await http.body())
+        request = exchange.request()
+        if not request.messages:
+            raise Refusal("the request has no messages")
+        call = play.call(
+            request,
+            is_retry=http.headers.get("x-stainless-retry-count", "0") != "0",
+            idempotency_key=http.headers.get("idempotency-key"),
+        )
+
+        async def answer() -> bytes:
+            reply = await play.reply(call, request)
+            if exchange.is_streamed:
+                return exchange.events(reply)
+            return msgspec.json.encode(exchange.whole(reply))
+
+        return _PatientResponse(answer(), is_streamed=exchange.is_streamed)
+
+    return handle
+
+
+async def _models(_: Play, __: Request) -> Response:
+    model = {"id": MODEL_NAME, "object": "model", "created": 0, "owned_by": "vigor"}
+    return _json({"object": "list", "data": [model]})
+
+
+async def _other_protocol(_: Play, request: Request) -> Response:
+    message = f"{request.url.path} is not served; have the agent use /v1/chat/completions"
+    raise Refusal(message, status=404)
+
+
+def _refused(refusal: Refusal) -> Response:
+    return _json(error_body(refusal), refusal.status)
+
+
+def _json(body: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
