@@ -31,8 +31,10 @@ class _OwnedBatch:
         if not self.interruption.done():
             self.interruption.set_result(cause)
 
-    async def raise_when_interrupted(self) -> None:
-        raise await self.interruption
+    async def raise_when_interrupted(self, owner: Owner) -> None:
+        if isinstance(cause := await self.interruption, _HandOver):
+            await owner.suspend()
+        raise cause
 
 
 class BatchScheduler:
@@ -97,7 +99,7 @@ class BatchScheduler:
             if (state := await self._journal.state(lease.id)) is None:
                 raise BatchGone(lease.id)
             owner = Owner(lease, state, self._services)
-            await race(owner.run(), owned.raise_when_interrupted())
+            await race(owner.run(), owned.raise_when_interrupted(owner))
         except (LeaseLost, BatchGone):
             _log.info("no longer the owner", extra={"batch": lease.id})
             return None

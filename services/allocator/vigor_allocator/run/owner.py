@@ -23,7 +23,7 @@ from vigor_proto.batches import BatchSettings
 
 _REPORT_EVERY_S = 1.0
 _ASK_FOR_ROOM_EVERY_S = 0.25
-_LAST_FLUSH_S = 3.0
+_SUSPEND_S = _LAST_FLUSH_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,13 @@ class Owner:
         """Returns once the batch's completion is journalled. However it ends, its work stops."""
         await race(self._writer.run(), self._work(), self._keep_deadline(), self._await_cancel())
         self._services.metrics.batch_time.observe(time.time() - self._header.accepted_at)
+
+    async def suspend(self) -> None:
+        """Before a handover, while `run` goes on: takes back what the engines have so far."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SUSPEND_S):
+                if self._session:
+                    await self._session.suspend()
 
     async def save(self) -> None:
         """After an interruption: commits what was generated, so that the next owner has it."""
