@@ -190,6 +190,7 @@ NO_INFO = ["--rename-command", "INFO", ""]
         (["--requirepass", "secret"], "the user or the password"),
         (["--user", "default", "on", "nopass", "~*", "resetchannels", "+@all"], "&vigor:"),
         (["--user", "default", "on", "nopass", "~other:*", "&*", "+@all"], "~vigor:"),
+        (["--user", "default", "on", "nopass", "~*", "&*", "+@all", "-@write"], "lacks a right"),
         (["--rename-command", "EVALSHA", ""], "Lua scripts"),
     ],
 )

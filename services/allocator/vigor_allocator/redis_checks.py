@@ -24,7 +24,7 @@ _NO_CLUSTER = (
 # What the real scripts need beyond plain commands: a channel, and a key that was not declared.
 _PROBE = """
 redis.call('TIME')
-redis.call('EXISTS', KEYS[1] .. 'probe')
+redis.call('DEL', KEYS[1] .. 'probe')
 redis.call('PUBLISH', KEYS[1] .. 'probe', '')
 """
 
@@ -65,8 +65,6 @@ def judge(facts: Mapping[str, Any]) -> RedisFindings:
         findings.warnings.append("appendonly is off, so a restart of Redis loses the open batches")
     elif (fsync := facts.get("appendfsync", "always")) != "always":
         findings.warnings.append(f"appendfsync is {fsync}, so a crash can lose the last writes")
-    if facts.get("role") == "slave":
-        findings.warnings.append("this is a replica; nothing runs until it is the primary")
     return findings
 
 
@@ -117,7 +115,7 @@ async def _inspect(redis: Redis, prefix: str) -> RedisFindings:
 
 
 def _lasting_cause(error: ResponseError) -> str | None:
-    """None for an error that passes, such as that of a replica which has lost its primary."""
+    """None for an error that passes, such as a replica's during a failover."""
     text = f"{type(error).__name__} {error}".lower()
     if "cluster" in text or "moved" in text:
         return _NO_CLUSTER

@@ -15,6 +15,12 @@ _STARTED_ENGINES_WAIT_S = 3600
 _WATCH_EVERY_S = 15
 
 
+def patient_client(config: Config, urls: Sequence[str], warn: Callable[[str], None]) -> Client:
+    """Outlasts an outage for as long as a batch would, and says what it waits for."""
+    silence_s = config.allocator.silence_s
+    return Client(urls, patience_s=config.batch.deadline_s, silence_s=silence_s, on_wait=warn)
+
+
 def wait_for_engines(
     config: Config, urls: Sequence[str], warn: Callable[[str], None] = lambda message: None
 ) -> list[Engine]:
@@ -69,7 +75,8 @@ class Watch:
 
     def _watch(self, urls: Sequence[str]) -> None:
         earlier = None
-        with Client(urls, patience_s=_WATCH_EVERY_S) as client:
+        # The run's own client reports an allocator that does not answer.
+        with Client(urls, patience_s=0) as client:
             while not self._done.wait(_WATCH_EVERY_S):
                 with contextlib.suppress(AllocatorError):
                     for engine in client.engines():
@@ -77,7 +84,7 @@ class Watch:
                             self._warn(_condition(engine))
                     now = client.progress(self.batch_id) if self.batch_id else None
                     if now and now == earlier and now.waiting_for:
-                        self._warn(f"no rollout is finishing; waiting for {now.waiting_for}")
+                        self._warn(f"no rollout is finishing: {now.waiting_for}")
                     earlier = now
 
 

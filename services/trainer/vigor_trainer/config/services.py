@@ -92,10 +92,12 @@ class EngineConfig(Strict):
 
 
 class AllocatorConfig(Strict):
-    """`[allocator]`. Every key but `url` is for one that is started."""
+    """`[allocator]`. Every key but `url` and `silence_s` is for one that is started."""
 
     url: Urls = []
     """Replicas that already run: one URL or a list. With none, one is started."""
+    silence_s: float = Field(15, ge=3, le=3600)
+    """How long a replica may leave a request unanswered before the next one is tried."""
     redis: str | None = None
     """The URL of the Redis that holds the journal. Default: in memory."""
     namespace: str | None = None
