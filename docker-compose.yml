@@ -95,7 +95,7 @@ services:
       - ./configs:/srv/configs:ro
       - ${VIGOR_DATA:-./configs}:/srv/data:ro
       - launch-verifier:/srv/launch/verifier:ro
-    tmpfs: ["/tmp:size=2304m,mode=1777"]
+    tmpfs: ["/tmp:size=2g,mode=1777"]
     pids_limit: 4096
     networks: [grading]
     depends_on: *after-setup

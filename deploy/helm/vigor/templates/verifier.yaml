@@ -42,4 +42,4 @@ spec:
             {{- include "vigor.commonMounts" $verifier | nindent 12 }}
       volumes: {{- include "vigor.volumes" $verifier | nindent 8 }}
         - name: scratch
-          emptyDir: {medium: Memory, sizeLimit: 2304Mi}
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
