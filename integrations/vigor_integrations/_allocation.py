@@ -11,14 +11,17 @@ from pydantic import Field, ValidationError
 from vigor_core import ClosedGroup, Planner, Rules, SettingsError, is_mixed
 from vigor_core.strategy import Budgeted
 from vigor_integrations._support import refuse
-from vigor_proto import Method
+from vigor_proto import Method, VigorError
 from vigor_proto.base import Strict
 from vigor_proto.batches import Allocation
 from vigor_proto.errors import field_faults
+from vigor_proto.rewards import CORRECT
 
 T = TypeVar("T")
-RollOut = Callable[[int, int], Coroutine[Any, Any, tuple[T, float | None]]]
-"""From a prompt's place and a rollout's number: the rollout and its reward, None if it failed."""
+RolledOut = tuple[T, float | None, Mapping[str, Any]]
+"""A rollout, its reward or None if it failed, and what else the stack's reward said of it."""
+RollOut = Callable[[int, int], Coroutine[Any, Any, RolledOut[T]]]
+"""Takes a prompt's place and a rollout's number."""
 
 # Without priors these silently equal `uniform`.
 _NEED_HISTORY = ("vip", "knapsack")
@@ -27,6 +30,7 @@ _NEED_HISTORY = ("vip", "knapsack")
 class Options(Strict):
     strategy: dict[str, Any] = Field(default_factory=dict)
     success_threshold: float = 1.0
+    correct_key: str | None = None
     lookahead: bool = True
 
 
@@ -68,14 +72,28 @@ class Allocator:
                 if self._options.lookahead:
                     sizes = planner.guess(slots.running, hedge=False)
                     slots.start((p, n) for p, size in sizes.items() for n in range(size))
-                for result in await slots.finished():
-                    planner.record(*result)
+                for prompt, number, reward, extras in await slots.finished():
+                    correctness = None if reward is None else self._correctness(extras)
+                    planner.record(prompt, number, reward, correctness)
             # Cancelling would not stop the stack's engine, which is about to sleep or load weights.
             while slots.running:
                 await slots.finished()
         finally:
             await slots.cancel()
         return _allocated(sorted(closed, key=lambda group: group.prompt), slots.rollouts)
+
+    def _correctness(self, extras: Mapping[str, Any]) -> float | None:
+        """None where the reward is to stand for it."""
+        key = self._options.correct_key
+        if key is None and extras.get(CORRECT) is None:
+            return None
+        try:
+            return float(extras[key or CORRECT])
+        except (KeyError, TypeError, ValueError):
+            raise VigorError(
+                f"vigor.correct_key: a reward has no number under {key or CORRECT!r}, "
+                f"but only {dict(extras)!r:.300}"
+            ) from None
 
     def _rules(self, **changes: int) -> Rules:
         strategy = Method(**{"name": "vigor", **self._options.strategy, **changes})
@@ -111,8 +129,8 @@ class _RolloutTasks(Generic[T]):
         self.rollouts: dict[tuple[int, int], T] = {}
         self._roll_out = roll_out
         self._started: set[tuple[int, int]] = set()
-        self._tasks: dict[asyncio.Task[tuple[T, float | None]], tuple[int, int]] = {}
-        self._done: asyncio.Queue[asyncio.Task[tuple[T, float | None]]] = asyncio.Queue()
+        self._tasks: dict[asyncio.Task[RolledOut[T]], tuple[int, int]] = {}
+        self._done: asyncio.Queue[asyncio.Task[RolledOut[T]]] = asyncio.Queue()
 
     @property
     def running(self) -> int:
@@ -126,15 +144,15 @@ class _RolloutTasks(Generic[T]):
                 task.add_done_callback(self._done.put_nowait)
                 self._tasks[task] = slot
 
-    async def finished(self) -> list[tuple[int, int, float | None]]:
+    async def finished(self) -> list[tuple[int, int, float | None, Mapping[str, Any]]]:
         """Waits for one at least. Raises what a rollout raised."""
         tasks = [await self._done.get()]
         tasks += [self._done.get_nowait() for _ in range(self._done.qsize())]
         results = []
         for task in tasks:
             slot = self._tasks.pop(task)
-            self.rollouts[slot], reward = task.result()
-            results.append((*slot, reward))
+            self.rollouts[slot], reward, extras = task.result()
+            results.append((*slot, reward, extras))
         return results
 
     async def cancel(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vigor_core.advantages import DrGrpo, Grpo
-from vigor_integrations._allocation import Allocated, Allocator
+from vigor_integrations._allocation import Allocated, Allocator, RolledOut
 from vigor_integrations._support import require_version
 from vigor_proto import VigorError
 from vigor_proto.limits import MAX_ROLLOUTS_PER_BATCH
@@ -74,7 +74,7 @@ async def _allocate(
 ) -> Allocated[Any]:
     from slime.rollout.sglang_rollout import GenerateState, generate_and_rm
 
-    async def roll_out(prompt: int, number: int) -> tuple[Any, float]:
+    async def roll_out(prompt: int, number: int) -> RolledOut[Any]:
         sample = copy.deepcopy(prompts[prompt])
         # Unique over the run and after a resume, since slime checkpoints the group's index.
         sample.index = sample.group_index * MAX_ROLLOUTS_PER_BATCH + number
@@ -83,7 +83,8 @@ async def _allocate(
         if getattr(args, "sglang_enable_deterministic_inference", False):
             sampling["sampling_seed"] = args.rollout_seed + number
         sample = await generate_and_rm(args, sample, sampling)
-        return sample, _reward_of(sample, args)
+        reward = _reward_of(sample, args)
+        return sample, reward, sample.reward if isinstance(sample.reward, dict) else {}
 
     return await allocator.run(step, len(prompts), roll_out)
 

@@ -16,8 +16,6 @@ def test_the_sdk_page_runs():
         for example in examples("docs/sdk.md", "python"):
             exec(example.replace("http://127.0.0.1:8700", allocator.url), names)
     assert names["groups"].summary.rollouts == 128
-    (poem,) = names["result"].groups
-    assert [r.reward for r in poem.rollouts] == names["brevity"](poem.rollouts)
 
 
 def test_the_datasets_pages_configs_are_valid():

@@ -41,7 +41,19 @@ class Stack:
                 await asyncio.sleep(0)
         finally:
             self.running.remove((prompt, number))
-        return (prompt, number), self._reward(prompt, number)
+        return (prompt, number), self._reward(prompt, number), {"acc": reward_of(prompt, number)}
+
+
+async def test_shaping_changes_no_allocation_where_the_stack_says_what_is_correct():
+    def shaped():
+        return Stack(reward=lambda prompt, number: random.Random(prompt * 99 + number).random())
+
+    plain = await Allocator({}, 8).run(1, PROMPTS, Stack().roll_out)
+    told = await Allocator({"correct_key": "acc"}, 8).run(1, PROMPTS, shaped().roll_out)
+    untold = await Allocator({}, 8).run(1, PROMPTS, shaped().roll_out)
+    assert told.groups == plain.groups != untold.groups
+    with pytest.raises(VigorError, match="no number under 'passed'"):
+        await Allocator({"correct_key": "passed"}, 8).run(1, PROMPTS, shaped().roll_out)
 
 
 @pytest.mark.parametrize("name", ["vigor", "xrpo"])

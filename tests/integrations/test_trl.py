@@ -127,6 +127,21 @@ def assert_table_is_true(logs):
     assert group_sizes(rows, weighted) == SIZES
 
 
+def test_one_function_may_say_what_is_correct(tiny_model, allocator, tmp_path):
+    functions = {"reward_funcs": [parity, size], "advantage": {"name": "likelihood"}}
+    with pytest.raises(VigorError, match="'odd'"):
+        build(tiny_model, allocator, tmp_path, correct_func="odd", **functions)
+    config = {"max_steps": 1}
+    trainer = build(
+        tiny_model, allocator, tmp_path, config=config, correct_func="parity", **functions
+    )
+    trainer.train()
+    assert {(token % 2, advantage > 0) for _, token, advantage in trainer.rows[0]} == {
+        (0, False),
+        (1, True),
+    }
+
+
 def test_each_row_has_its_own_groups_advantage(tiny_model, allocator, tmp_path):
     config = {"reward_weights": [1, 0.5]}
     trainer = build(tiny_model, allocator, tmp_path, config=config, reward_funcs=[parity, size])

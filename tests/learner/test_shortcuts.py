@@ -157,10 +157,10 @@ def test_rl_zvp_trains_on_flat_groups(tiny_model, model, groups, monkeypatch):
         sequence = (group.prompt_token_ids, rollout.token_ids, group.metadata["temperature"])
         logits = distributions(model, *sequence).detach()
         entropy = torch.distributions.Categorical(logits=logits).entropy()
-        advantage = 0.2 * entropy if rollout.reward >= 0.5 else -0.2 * (entropy.max() - entropy)
+        advantage = 0.2 * entropy if rollout.correct else -0.2 * (entropy.max() - entropy)
         return -advantage * (logprobs - logprobs.detach()).exp()
 
-    zvp = {"advantage": Method(name="rl_zvp", alpha=0.2), "success_threshold": 0.5}
+    zvp = {"advantage": Method(name="rl_zvp", alpha=0.2)}
     check(tiny_model, model, groups, token_loss=token_loss, **zvp)
 
 

@@ -26,7 +26,7 @@ def test_a_newcomer_trains_from_a_wheel_and_from_a_git_url(environment, tiny_mod
 
     # The second run follows the config's own advice, and scores with reward.py.
     config = first / "train.toml"
-    config.write_text(re.sub(r"(?m)^# (task|\[verifier|plugins)", r"\1", config.read_text()))
+    config.write_text(re.sub(r"(?m)^# (\[rewards|function|weight)", r"\1", config.read_text()))
     environment.run("pip uninstall --yes vigor-rl")
     # A repository of the sources as they are now, committed or not. Older pips insist on a host.
     environment.run(

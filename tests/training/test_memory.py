@@ -67,5 +67,5 @@ def test_a_batch_that_arrives_backwards_is_never_held_as_lists():
         tracemalloc.stop()
     assert peak / (2 * count * tokens) < 14
     assert kept / (2 * count * tokens) < 2
-    assert [excerpt.completion for excerpt in results.excerpts] == ["text 0", "text 1"]
+    assert [excerpt.rollout.text for excerpt in results.excerpts] == ["text 0", "text 1"]
     assert results.lengths["p9"] == [tokens, tokens]

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.docs import examples
-from tests.support.processes import ROOT, VIGOR, vigor_server
+from tests.support.processes import ROOT, VIGOR
 from vigor_cli.completion_files import read_completion_rows
 from vigor_proto import VigorError
 from vigor_trainer.data import DataConfig
@@ -61,10 +60,7 @@ def test_the_manuals_examples_print_what_they_say(verifier, capsys):
 
 
 def test_the_manuals_commands_run(tmp_path):
-    serving, grading = examples("docs/verifier.md", "sh")
-    _, _, service, *flags = shlex.split(serving, comments=True)
-    with vigor_server(service, *flags, "--workers=1"):
-        pass
+    [grading] = examples("docs/verifier.md", "sh")
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(["bash", "-ec", grading], cwd=tmp_path, env=path, check=True, timeout=300)
     verdicts = map(json.loads, (tmp_path / "verdicts.jsonl").read_text().splitlines())

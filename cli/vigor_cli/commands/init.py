@@ -22,8 +22,6 @@ name = "HuggingFaceTB/SmolLM2-135M-Instruct"
 [data]
 train = "train.jsonl"     # JSON Lines, JSON, CSV, Parquet, or "hf:NAME:SPLIT"
 eval = "eval.jsonl"
-# To score with reward.py, uncomment this line and the last two, and see [advantage].
-# task = { type = "custom", name = "closeness" }
 
 [batch]
 prompts = 32
@@ -47,8 +45,9 @@ stop = ["\\n"]             # an answer that is cut off at max_tokens earns nothi
 [optimizer]
 lr = 1e-5
 
-# [verifier]
-# plugins = ["reward.py:closeness"]
+# [rewards.closeness]      # a part of your own, added to the reward; see docs/rewards.md
+# function = "reward.py:closeness"
+# weight = 0.1
 """
 _REWARD = '''\
 """A reward function of your own. `data` is the prompt's row of the dataset."""

@@ -13,7 +13,7 @@ from typing import Any
 from skyrl.train.generators.base import GeneratorInterface, TrajectoryID
 from skyrl.train.generators.utils import concatenate_generator_outputs
 
-from vigor_integrations._allocation import Allocator
+from vigor_integrations._allocation import Allocator, RolledOut
 
 Rows = dict[str, Any]
 
@@ -40,11 +40,13 @@ class VigorGenerator(GeneratorInterface):  # type: ignore[misc]
         if metadata.training_phase == "eval":
             return _step_wise(await self._generator.generate(input_batch), input_batch)
 
-        async def roll_out(prompt: int, number: int) -> tuple[Rows, float]:
+        async def roll_out(prompt: int, number: int) -> RolledOut[Rows]:
             single = _single(input_batch, prompt * self._copies, number)
             output = _step_wise(await self._generator.generate(single, **self._quietly), single)
             reward = output["rewards"][-1]  # SkyRL's advantage too comes from the last step alone.
-            return output, float(sum(reward) if isinstance(reward, list) else reward)
+            means = _environment_means([output])
+            extras = {name.removeprefix("environment/"): value for name, value in means.items()}
+            return output, float(sum(reward) if isinstance(reward, list) else reward), extras
 
         prompts = len(input_batch["prompts"]) // self._copies
         allocated = await self._allocator.run(metadata.global_step, prompts, roll_out)

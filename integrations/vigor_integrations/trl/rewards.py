@@ -11,7 +11,8 @@ from trl.chat_template_utils import parse_response
 
 from vigor_client import BatchResult, Client
 from vigor_integrations.trl.processes import broadcast, receive, run_and_broadcast
-from vigor_proto import Batch, Group
+from vigor_proto import Batch, Group, Reward, VigorError
+from vigor_proto.rewards import CORRECT
 from vigor_proto.stream import RewardRequest
 
 Example = dict[str, Any]
@@ -28,7 +29,11 @@ class FunctionRewards:
 class BatchScoring:
     """One batch. The main process talks to the allocator, and every process scores."""
 
-    def __init__(self, trainer: GRPOTrainer, batch: Batch, examples: Sequence[Example]) -> None:
+    def __init__(
+        self, trainer: GRPOTrainer, batch: Batch, examples: Sequence[Example], correct: int | None
+    ) -> None:
+        """`correct` is the place of the function that says whether a rollout is correct."""
+        self._correct = correct
         self._trainer, self._batch = trainer, batch
         self._prompts = {p.id: (p, e) for p, e in zip(batch.prompts, examples, strict=True)}
         self.scores: dict[tuple[str, int], FunctionRewards] = {}
@@ -42,10 +47,10 @@ class BatchScoring:
             self._score(message)
         return message.groups
 
-    def _answer(self, requests: list[RewardRequest]) -> list[float | None]:
+    def _answer(self, requests: list[RewardRequest]) -> list[Reward]:
         broadcast(requests)
         weights = self._trainer.reward_weights.tolist()
-        return [_total(score, weights) for score in self._score(requests)]
+        return [_reward(score, weights, self._correct) for score in self._score(requests)]
 
     def _score(self, requests: list[RewardRequest]) -> list[FunctionRewards]:
         trainer, accelerator = self._trainer, self._trainer.accelerator
@@ -81,6 +86,18 @@ class BatchScoring:
         return [{"role": "assistant", "content": text}]
 
 
-def _total(score: FunctionRewards, weights: list[float]) -> float | None:
+def place_of_correct(names: Sequence[str], chosen: str | None) -> int | None:
+    """By default it is the function named `correct`, if there is one."""
+    if chosen is not None and chosen not in names:
+        raise VigorError(f"correct_func: no reward function is named {chosen!r}, among {names}")
+    name = chosen or CORRECT
+    return names.index(name) if name in names else None
+
+
+def _reward(score: FunctionRewards, weights: list[float], correct: int | None) -> Reward:
     given = [w * r for w, r in zip(weights, score.by_function, strict=True) if not math.isnan(r)]
-    return sum(given) if given else None
+    value = math.nan if correct is None else score.by_function[correct]
+    parts = None if math.isnan(value) else {CORRECT: value}
+    if not all(map(math.isfinite, given)):
+        raise VigorError(f"the reward functions gave {score.by_function}, which is not finite")
+    return Reward(reward=sum(given) if given else None, rewards=parts)

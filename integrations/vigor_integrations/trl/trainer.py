@@ -15,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from vigor_client import Client
 from vigor_integrations.trl.refusals import require_supported, require_supported_settings
-from vigor_integrations.trl.rewards import BatchScoring, Example, FunctionRewards
+from vigor_integrations.trl.rewards import BatchScoring, Example, FunctionRewards, place_of_correct
 from vigor_integrations.trl.rows import TrainingRow, training_rows
 from vigor_integrations.trl.weights import WeightSync
 from vigor_proto import Batch, Method, VigorError
@@ -32,6 +32,7 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
 
     `allocator` is its URL, its replicas' URLs, or a client. `strategy` and `advantage` are as in
     its API. `task` maps a dataset row to a task for the verifier, in place of `reward_funcs`.
+    `correct_func` names the reward function that strategies go by, where the others only shape.
     The engines must be able to read `weights_dir`, by default `weights` in the output folder.
     """
 
@@ -45,6 +46,7 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         strategy: Mapping[str, Any] | None = None,
         advantage: Mapping[str, Any] | None = None,
         task: Callable[[Example], Any] | None = None,
+        correct_func: str | None = None,
         weights_dir: str | Path | None = None,
         **keywords: Any,
     ) -> None:
@@ -58,6 +60,7 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._advantage = Method(**{"name": "dr_grpo" if unscaled else "grpo", **(advantage or {})})
         require_supported(self, self._strategy, self._advantage)
         self._task = task or (lambda _: {"type": "external"})
+        self._correct = place_of_correct(self.reward_func_names, correct_func)
         self._client = allocator if isinstance(allocator, Client) else Client(allocator)
         folder = Path(weights_dir or Path(self.args.output_dir) / "weights")
         self._weights = WeightSync(self, self._client, folder)
@@ -139,7 +142,7 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return Batch.model_validate(settings | {"prompts": prompts})
 
     def _collect_rows(self, batch: Batch, examples: list[Example], total: int) -> list[TrainingRow]:
-        scoring = BatchScoring(self, batch, examples)
+        scoring = BatchScoring(self, batch, examples, self._correct)
         groups = scoring.run(self._client)
         rows = training_rows(groups, total, self.accelerator.num_processes)
         failed = [group for group in groups if group.outcome == "error"]

@@ -6,10 +6,12 @@ from typing import Any
 
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 
+from vigor_integrations._allocation import RolledOut
+
 logger = logging.getLogger(__name__)
 
-Stored = tuple[list[str], float | None]
-"""A rollout's keys in the TransferQueue, and its reward or None if it failed."""
+Stored = RolledOut[list[str]]
+"""The rollout is its keys in the TransferQueue."""
 
 
 # Ray lets nothing inherit from an actor, only from the class that it was made of.
@@ -34,7 +36,7 @@ class RolloutWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc
         except Exception:
             # As in verl, a prompt that fails does not end the run.
             logger.exception("rollout %d of prompt %s failed", number, uid)
-            return [], None
+            return [], None, {}
         return stored
 
     async def _run_prompt(
@@ -54,4 +56,7 @@ class RolloutWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc
         await super()._agent_loop_postprocess(output, validate, **row)
         outputs = output if isinstance(output, list) else [output]
         keys = [f"{row['uid']}_{row['session_id']}_{place}" for place in range(len(outputs))]
-        return keys, outputs[-1].reward_score if outputs else None
+        if not outputs:
+            return keys, None, {}
+        last = outputs[-1]
+        return keys, last.reward_score, last.extra_fields.get("reward_extra_info") or {}

@@ -128,6 +128,8 @@ def _step_text(line: Line, steps: int | None) -> str:
     if len(sizes) > 6:
         sizes = [*sizes[:3], "...", *sizes[-2:]]
     reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
+    if len(parts := line.get("rewards", {})) > 1:
+        reward += f" ({', '.join(f'{name} {value:.2f}' for name, value in parts.items())})"
     replayed = f"  {line['replay_updates']} replays" if "replay_updates" in line else ""
     return (
         f"step {line['step']}{f'/{steps}' if steps else ''}  reward {reward}  "

@@ -16,6 +16,7 @@ from vigor_trainer.data.loading import ProgressCallback
 from vigor_trainer.data.migration import may_read_differently
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.model_checks import check_trainable
+from vigor_trainer.rewards import check_rows, needs_rows, reading_config
 
 # Enough for about 100,000 rows. A fault further on is found when the data is loaded.
 _EARLY_READING_S = 3.0
@@ -24,6 +25,7 @@ _EARLY_READING_S = 3.0
 def check_inputs(config: Config, read_data: bool = True) -> None:
     """The quick checks of a run, which come before any service is started."""
     check_files(config)
+    check_reward_files(config)
     check_packages(config)
     check_model(config.model.name)
     check_trainable(config)
@@ -42,18 +44,29 @@ def check_files(config: Config, training: bool = True) -> None:
             )
 
 
+def check_reward_files(config: Config) -> None:
+    """A verifier that already runs has files of its own."""
+    for name, part in () if config.verifier.url or config.allocator.url else config.rewards.items():
+        file = (part.function or "").rpartition(":")[0]
+        if file.endswith(".py") and not Path(file).is_file():
+            raise VigorError(
+                f"rewards.{name}.function: there is no {file}, here or beside the config"
+            )
+
+
 def check_data(config: Config, training: bool = True) -> None:
     """Reads each source without the tokenizer, whose import alone takes seconds."""
     sources = [*(config.data.train_sources if training else []), *config.data.eval_sets.values()]
     for source in sources:
-        reader, has_usable = SourceReader(source.path, source.config), False
+        reader, has_usable = SourceReader(source.path, reading_config(config, source.config)), False
         deadline = time.monotonic() + _EARLY_READING_S / len(sources)
         for _, _, problem in reader.problems():
             has_usable = has_usable or problem is not None
             if has_usable and time.monotonic() > deadline:
                 break
         if not has_usable:
-            raise reader.nothing_usable()
+            hint = ". Rows with no answer need a function or a rubric in [rewards.correct]"
+            raise VigorError(f"{reader.nothing_usable()}{hint if config.rewards else ''}")
 
 
 def check_packages(config: Config) -> None:
@@ -105,7 +118,8 @@ class Inputs:
     def eval_sets(self) -> dict[str, Dataset]:
         """After `train_set`, it also warns of held-out prompts that are trained on."""
         sets = {
-            name: self._load(s.path, s.config) for name, s in self._config.data.eval_sets.items()
+            name: self._load(s.path, s.config, name)
+            for name, s in self._config.data.eval_sets.items()
         }
         if sets and self._train_set:
             trained = {example.tokens for example in self._train_set.examples}
@@ -121,10 +135,21 @@ class Inputs:
         """Whether release 0.1.0 may have made another fingerprint of the same training data."""
         return may_read_differently(self._config.data, self.tokenizer)
 
-    def _load(self, source: str | list[str | SourceConfig], config: DataConfig) -> Dataset:
+    def _load(
+        self,
+        source: str | list[str | SourceConfig],
+        config: DataConfig,
+        held_out: str | None = None,
+    ) -> Dataset:
         dataset = load_dataset(
-            source, config, self.tokenizer, self._max_prompt_tokens, self._progress
+            source,
+            reading_config(self._config, config),
+            self.tokenizer,
+            self._max_prompt_tokens,
+            self._progress,
+            keep_rows=needs_rows(self._config),
         )
+        check_rows(self._config, dataset.examples, held_out)
         self.warnings += dataset.warnings
         return dataset
 

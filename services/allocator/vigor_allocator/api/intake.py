@@ -20,7 +20,7 @@ from vigor_allocator.journal.records import Header, StoredPrompt, StoredTask
 from vigor_allocator.journal.sizing import best_case, worst_case
 from vigor_allocator.journal.store import NewBatch
 from vigor_core import Rules
-from vigor_proto import Batch, CodeTask, Prompt
+from vigor_proto import Batch, CodeTask, CustomTask, Prompt
 from vigor_proto.batches import BatchSettings, require_distinct
 from vigor_proto.errors import FieldFault, describe_faults, field_faults
 from vigor_proto.limits import MAX_PROMPTS
@@ -127,6 +127,9 @@ class _Contents:
         for task in single_tasks(prompt.task):
             if isinstance(task, CodeTask) and isinstance(task.tests, StoredTests):
                 self.named_test_sets.add(task.tests.sha256)
+            # A function is given the messages, though the parts beside it need them rendered.
+            if task is not prompt.task and isinstance(task, CustomTask) and prompt.messages:
+                task.prompt = task.prompt or [message.model_dump() for message in prompt.messages]
         self.digest.update(_canonical_json(prompt) + (task_flaw or "").encode())
         position, (tokens, flaw) = len(self.ids), _packed(prompt.token_ids)
         self.ids.append(prompt.id)

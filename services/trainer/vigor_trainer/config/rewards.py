@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from vigor_proto.base import Strict
 from vigor_proto.tasks import MAX_WEIGHT, ReplyFormat, Rubric
-from vigor_trainer.config.services import Url
+from vigor_trainer.config.services import Strings, Url
 
 
 def _names_a_function(function: str) -> str:
@@ -32,6 +32,8 @@ class RewardConfig(Strict):
     overlong_buffer: int | None = Field(None, ge=1)
     """DAPO's length penalty: it falls from 0 to -1 over the last so many tokens that
     `sampling.max_tokens` allows."""
+    sources: Strings = []
+    """The part counts only for these sources and held-out sets, by name. Default: for all."""
 
     @property
     def kinds(self) -> list[str]:

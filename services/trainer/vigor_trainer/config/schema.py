@@ -132,11 +132,18 @@ class Config(LearningConfig):
     @model_validator(mode="after")
     def _rewards_can_be_scored(self) -> Self:
         has_judge = self.judge.url or self.verifier.url or self.allocator.url
+        sources = [*(source.name for source in self.data.train_sources), *self.data.eval_sets]
         for name, part in self.rewards.items():
             if name != CORRECT and not part.kinds:
                 raise ValueError(
                     f"rewards.{name}: give it a function, a rubric, a format or an "
                     "overlong_buffer; only rewards.correct is the row's own task"
+                )
+            if name == CORRECT and part.sources:
+                raise ValueError("rewards.correct takes no sources; give a source its own task")
+            if unknown := [source for source in part.sources if source not in sources]:
+                raise ValueError(
+                    f"rewards.{name}.sources: there is no {unknown[0]!r} among {', '.join(sources)}"
                 )
             if part.rubric and not has_judge:
                 raise ValueError(f"rewards.{name}: a rubric needs [judge], with url and model")

@@ -34,7 +34,6 @@ from vigor_trainer.learner.samples import (
     Logprobs,
     TrainingSample,
     WeighedGroup,
-    Zvp,
     has_gradient,
     weigh,
 )
@@ -77,7 +76,6 @@ class Learner:
         seed: int = 0,
         mini_batch_prompts: int | None = None,
         advantage: Method | None = None,
-        success_threshold: float = 1.0,
         always_shard: bool = False,
     ) -> None:
         """With no `mini_batch_prompts` a step is one update, and training starts during `add`."""
@@ -88,7 +86,7 @@ class Learner:
         self._whole = functools.partial(whole, device=ranks.device)
         self._budget = config.trainer.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
         method = build("advantage", advantage, ADVANTAGES) if advantage else Grpo()
-        self._zvp = Zvp(method.alpha, success_threshold) if isinstance(method, RlZvp) else None
+        self._zvp = method if isinstance(method, RlZvp) else None
         self._past = None
         if config.replay and config.replay.updates:
             self._past = PastBatches(config.replay, method, seed, ranks)

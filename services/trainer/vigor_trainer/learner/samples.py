@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from vigor_core.advantages import is_mixed
+from vigor_core.advantages import RlZvp, is_mixed
 from vigor_proto import Group, Rollout, VigorError
 from vigor_trainer.config.learning import LossConfig
 from vigor_trainer.learner.objective import group_weights
@@ -70,14 +70,8 @@ class WeighedGroup:
     divisor: int
 
 
-@dataclass(frozen=True)
-class Zvp:
-    alpha: float
-    success_threshold: float
-
-
 def weigh(
-    group: Group, temperature: float, loss: LossConfig, zvp: Zvp | None
+    group: Group, temperature: float, loss: LossConfig, zvp: RlZvp | None
 ) -> tuple[list[TrainingSample], int]:
     """Every rollout in the loss, and the group's part of the loss's divisor."""
     rollouts = [r for r in group.rollouts if r.train] if group.outcome == "kept" else []
@@ -125,10 +119,10 @@ def _trained_places(group: Group, rollout: Rollout) -> Indices:
     return np.flatnonzero(np.repeat([span.is_sampled for span in rollout.spans], lengths))
 
 
-def _zvp_scale(group: Group, zvp: Zvp) -> float:
+def _zvp_scale(group: Group, zvp: RlZvp) -> float:
     rollouts = [rollout for rollout in group.rollouts if not rollout.audit]
     rewards = [rollout.reward for rollout in rollouts]
     # A flat group has advantages of its own where it borrowed a correct response.
     if len(rewards) < 2 or is_mixed(rewards) or any(r.advantage for r in rollouts):
         return 0.0
-    return zvp.alpha if min(rewards) >= zvp.success_threshold else -zvp.alpha
+    return zvp.alpha if all(rollout.correct for rollout in rollouts) else -zvp.alpha

@@ -9,6 +9,7 @@ from vigor_core.mix import WeightedSource
 from vigor_proto import Batch, Group, Prompt
 from vigor_trainer.config import Config
 from vigor_trainer.data import Dataset, until_end_of_turn
+from vigor_trainer.rewards import task_of
 
 
 class BatchBuilder:
@@ -42,6 +43,7 @@ class BatchBuilder:
                 "sampling": self._sampling,
                 "success_threshold": config.batch.success_threshold,
                 "truncated_reward": config.batch.truncated_reward,
+                "mask_truncated": config.batch.mask_truncated,
                 "deadline_s": config.batch.deadline_s,
                 **self._methods,
             }
@@ -51,7 +53,13 @@ class BatchBuilder:
         return self._examples[prompt_id].source
 
     def for_training(self, step: int, group: Group) -> Group:
-        return self._curriculum.with_reuse(step, group)
+        reused = self._curriculum.with_reuse(step, group)
+        if reused is group or not self._config.batch.mask_truncated:
+            return reused
+        # Reuse has set every `train` anew, so a rollout that was cut off gets its own back.
+        pairs = zip(group.rollouts, reused.rollouts, strict=True)
+        rollouts = [old if old.finish_reason == "length" else new for old, new in pairs]
+        return reused.model_copy(update={"rollouts": rollouts})
 
     def observe(self, step: int, groups: Sequence[Group]) -> None:
         self._curriculum.observe(step, map(Visit.of, groups))
@@ -87,7 +95,7 @@ class BatchBuilder:
 
     def _prompt(self, choice: dict[str, Any]) -> Prompt:
         example = self._examples[choice["id"]]
-        return Prompt(token_ids=example.token_ids, task=example.task, **choice)
+        return Prompt(token_ids=example.token_ids, task=task_of(self._config, example), **choice)
 
 
 def _mix(config: Config, dataset: Dataset) -> list[WeightedSource]:

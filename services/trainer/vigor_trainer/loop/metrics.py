@@ -15,6 +15,8 @@ from vigor_trainer.loop.results import StepResults
 
 Line = dict[str, Any]
 
+_SAMPLE_FIELDS = {"finish_reason", "reward", "rewards", "correct", "detail", "advantage"}
+
 
 class Stopwatch:
     """Seconds by phase. A phase inside another is counted only once, as the inner one."""
@@ -54,6 +56,10 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "step": step,
         "rollouts": sum(map(len, kept)),
         "reward": fmean(map(_first_round_reward, generated)) if generated else None,
+        "rewards": _part_means(generated),
+        "correct": fmean(fmean(r.correct for r in _first_round(rs)) for rs in generated)
+        if generated
+        else None,
         "entropy": results.entropy,
         "generated_rollouts": len(every),
         "discarded_rollouts": summary.discarded_rollouts,
@@ -87,6 +93,7 @@ def history_line(step: int, results: StepResults) -> Line:
             "id": group.prompt_id,
             "rewards": [rollout.reward for rollout in rollouts],
             "lengths": results.lengths[group.prompt_id],
+            **_correctness_if_shaped(rollouts),
         }
         for group in results.groups
         if (rollouts := _without_audit(group))
@@ -98,17 +105,37 @@ def sample_lines(step: int, results: StepResults, tokenizer: Any) -> list[Line]:
     return [
         {
             "step": step,
+            "prompt_id": excerpt.prompt_id,
             "prompt": tokenizer.decode(excerpt.prompt_token_ids),
-            "completion": excerpt.completion,
-            "reward": excerpt.reward,
+            "completion": excerpt.rollout.text,
+            "answer": excerpt.gold,
+            **excerpt.rollout.model_dump(include=_SAMPLE_FIELDS),
         }
         for excerpt in results.excerpts
     ]
 
 
+def _first_round(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """Later rounds oversample some prompts, and would bias a mean."""
+    return [rollout for rollout in rollouts if rollout.round == rollouts[0].round]
+
+
 def _first_round_reward(rollouts: Sequence[Rollout]) -> float:
-    # Later rounds oversample some prompts, and would bias the mean.
-    return fmean(rollout.reward for rollout in rollouts if rollout.round == rollouts[0].round)
+    return fmean(rollout.reward for rollout in _first_round(rollouts))
+
+
+def _part_means(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
+    """Each part's mean over the prompts that have it."""
+    means = defaultdict(list)
+    for first in map(_first_round, groups):
+        for name in dict.fromkeys(name for rollout in first for name in rollout.rewards):
+            means[name].append(fmean(r.rewards[name] for r in first if name in r.rewards))
+    return {name: fmean(each) for name, each in means.items()}
+
+
+def _correctness_if_shaped(rollouts: Sequence[Rollout]) -> Line:
+    is_shaped = any(rollout.correctness != rollout.reward for rollout in rollouts)
+    return {"correctness": [rollout.correctness for rollout in rollouts]} if is_shaped else {}
 
 
 def _is_mixed(rollouts: Sequence[Rollout]) -> bool:

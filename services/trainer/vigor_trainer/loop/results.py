@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from vigor_trainer.learner.samples import sampled_logprobs
 class Excerpt:
     """A group's first rollout, for `samples.jsonl`."""
 
+    prompt_id: str
     prompt_token_ids: list[int]
-    completion: str
-    reward: float
+    rollout: Rollout
+    """With its text, and no tokens."""
+    gold: Any
 
 
 class StepResults:
@@ -34,14 +37,14 @@ class StepResults:
     def __len__(self) -> int:
         return len(self._groups)
 
-    def add(self, group: Group) -> None:
+    def add(self, group: Group, gold: Any = None) -> None:
         place = self._places[group.prompt_id]
         self._groups[place] = _without_tokens(group)
         self.lengths[group.prompt_id] = [r.length for r in group.rollouts if not r.audit]
         self._first_round_logprobs[place] = _first_round_logprobs(group)
         if group.rollouts:
-            first = group.rollouts[0]
-            self._excerpts[place] = Excerpt(group.prompt_token_ids, first.text, first.reward)
+            first = _emptied(group.rollouts[0])
+            self._excerpts[place] = Excerpt(group.prompt_id, group.prompt_token_ids, first, gold)
         if len(self._excerpts) > self._most_excerpts:
             del self._excerpts[max(self._excerpts)]
 
@@ -76,10 +79,12 @@ def _first_round_logprobs(group: Group) -> tuple[float, int]:
     return total, count
 
 
+def _emptied(rollout: Rollout, **changes: str | None) -> Rollout:
+    spans = [Span(array("i"), array("f"), span.policy_version) for span in rollout.spans]
+    # Built anew, since a copy would keep any lists of tokens that have been read.
+    return Rollout(**dict(rollout) | {"spans": spans} | changes)
+
+
 def _without_tokens(group: Group) -> Group:
-    rollouts = []
-    for rollout in group.rollouts:
-        spans = [Span(array("i"), array("f"), span.policy_version) for span in rollout.spans]
-        # Built anew, since a copy would keep any lists of tokens that have been read.
-        rollouts.append(Rollout(**dict(rollout) | {"spans": spans, "text": ""}))
+    rollouts = [_emptied(rollout, text="", detail=None) for rollout in group.rollouts]
     return group.model_copy(update={"prompt_token_ids": [], "rollouts": rollouts})

@@ -123,7 +123,6 @@ def _create(config: Config, ranks: Ranks) -> Learner:
         seed=config.run.seed,
         mini_batch_prompts=None if size == config.batch.prompts else size,
         advantage=config.advantage,
-        success_threshold=config.batch.success_threshold,
     )
 
 

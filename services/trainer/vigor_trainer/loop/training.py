@@ -23,6 +23,7 @@ from vigor_trainer.loop.recorder import Recorder
 from vigor_trainer.loop.results import StepResults
 from vigor_trainer.loop.shared_learner import SharedLearner
 from vigor_trainer.loop.stopping import Stopped, StopRequest
+from vigor_trainer.rewards import gold_of
 
 
 @dataclass
@@ -98,6 +99,7 @@ class Training:
         with clock("generate"):
             self._submit_batches(step)
             results, summary = self._generate_and_accumulate(step, clock)
+        self.display.warn(*summary.warnings)
         self.display.warn(*check_errors(results.groups, self.config.batch.max_error_share))
         self.display.doing(f"step {step}: training")
         self.stop.check()
@@ -163,7 +165,7 @@ class Training:
         arriving = self.batches.groups(step)
         while group := self._next_group(arriving):
             check_versions(group, batch.min_policy_version, step - 1)
-            results.add(group)
+            results.add(group, gold_of(prompts[group.prompt_id].task))
             self.display.doing(f"step {step}: {len(results)} of {len(prompts)} groups are in")
             temperature = prompts[group.prompt_id].temperature or batch.sampling.temperature
             with self.checkpointer.reading_weights(), clock("train"):

@@ -66,6 +66,13 @@ def reward_charts(runs: Sequence[Run]) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
+def part_charts(runs: Sequence[Run]) -> list[Chart]:
+    """A chart for each part of the reward. None if it has only one."""
+    names = dict.fromkeys(name for run in runs for parts in run.values("rewards") for name in parts)
+    values = {f"Part: {name}": _part(name) for name in names}
+    return _by_step(runs, values) if len(values) > 1 else []
+
+
 def evaluation_charts(runs: Sequence[Run]) -> list[Chart]:
     """A chart for each set and measure. None for one set at @1, which the reward charts show."""
     scored = (sets for run in runs for sets in run.values("eval"))
@@ -169,6 +176,10 @@ def _key(name: str) -> LineValue:
 
 def _score(name: str, measure: str) -> LineValue:
     return lambda line: line.get("eval", {}).get(name, {}).get(measure)
+
+
+def _part(name: str) -> LineValue:
+    return lambda line: line.get("rewards", {}).get(name)
 
 
 def _ratio(part: str, whole: str, scale: float = 1) -> LineValue:

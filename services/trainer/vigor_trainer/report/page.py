@@ -23,6 +23,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
             summaries=summaries,
             columns=list({column: None for summary in summaries for column in summary}),
             reward_charts=figures.reward_charts(runs),
+            part_charts=figures.part_charts(runs),
             evaluation_charts=figures.evaluation_charts(runs),
             rollout_charts=figures.rollout_charts(runs),
             health_charts=figures.health_charts(runs),

@@ -17,7 +17,7 @@ _FIXED = (
 # Keys that affect where and how fast a run goes, but not what it learns.
 _INCIDENTAL = (
     *("engine", "allocator", "verifier", "logging", "checkpoint", "run.dir", "run.wait_s"),
-    "batch.deadline_s",
+    *("batch.deadline_s", "judge.url", "judge.concurrency"),
     *("trainer.processes", "trainer.device", "trainer.offload", "trainer.micro_batch_tokens"),
     *("trainer.activation_checkpointing", "trainer.max_logprob_gap", "batch.max_error_share"),
 )
@@ -74,6 +74,8 @@ def stored_form(config: Config) -> dict[str, Any]:
         service["args"] = list(_without_secret_flags(service["args"]))
         if "redis" in service:
             service["redis"] = _USER_AND_PASSWORD.sub("//", service["redis"])
+    if url := sections["judge"].get("url"):
+        sections["judge"]["url"] = _USER_AND_PASSWORD.sub("//", url)
     return sections
 
 

@@ -144,7 +144,7 @@ class RunFolder:
         Also returns what has changed since the last launch.
         """
         record, steps = self.record(), self.checkpoints.steps()
-        rewards = reward_fingerprints(config.verifier.plugins)
+        rewards = reward_fingerprints(config.reward_functions)
         warnings: list[str] = []
         if record and steps:
             settings = changes_since(record.config, config)
