@@ -111,6 +111,27 @@ async def test_a_failure_between_two_polls_is_the_answer_to_the_next(api, engine
     assert (await poll()).status_code == 422
 
 
+@pytest.mark.parametrize("outage", ["stopped", "replaced"])
+async def test_a_push_waits_for_an_engine_that_is_away(api, engine, outage):
+    waits = []
+    async with (
+        AsyncClient(str(api.base_url), silence_s=3, on_wait=waits.append) as client,
+        SimulatedEngine(api_key="unknown") as misfit,
+    ):
+        await client.set_policy(UPDATE)
+        if outage == "stopped":
+            await client.add_engine(misfit.url)
+            await engine.stop()
+        else:
+            await client.remove_engine((await client.engines())[0].id)
+        push = asyncio.create_task(client.set_policy(UPDATE | {"version": 2, "path": "/w/2"}))
+        await eventually(lambda: waits or push.done())
+        engine.relaunch()
+        await (engine.start() if outage == "stopped" else client.add_engine(engine.url))
+        assert (await push).version == 2
+    assert "for policy version 2" in waits[0] and "no engine can serve the policy" in waits[0]
+
+
 async def test_a_busy_replica_blames_nobody_and_loses_nothing(
     replica_process, start, shared, monkeypatch, caplog
 ):

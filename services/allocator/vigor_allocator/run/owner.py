@@ -5,7 +5,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from vigor_allocator.concurrency import in_background, race
+from vigor_allocator.concurrency import in_background, peer_timeout, race
 from vigor_allocator.grading.grader import Grader
 from vigor_allocator.grading.verifiers import Verifiers
 from vigor_allocator.journal.recovery import recover, ungraded_rollouts
@@ -63,7 +63,7 @@ class Owner:
     async def save(self) -> None:
         """After an interruption: commits what was generated, so that the next owner has it."""
         with contextlib.suppress(Exception):
-            async with asyncio.timeout(_LAST_FLUSH_S):
+            async with peer_timeout(_LAST_FLUSH_S):
                 await self._writer.flush()
 
     async def _work(self) -> None:
@@ -124,11 +124,11 @@ class Owner:
 
     def _why_stalled(self) -> str | None:
         if not self._has_room:
-            return "older batches to be read, since they fill the journal (--max-journal-mb)"
+            return "older batches fill the journal (--max-journal-mb), and have to be read first"
         if cause := self._services.pool.why_stalled():
             return cause
         if self._session is None:
             version, run = self._settings.min_policy_version, self._settings.run
             whose = f" of the run {run!r}" if run else ""
-            return f"it needs policy version {version} or later{whose}, and no update under way"
+            return f"the batch waits for engines to serve policy version {version} or later{whose}"
         return self._session.tokenizer.failure or (self._grader.failure if self._grader else None)
