@@ -111,6 +111,10 @@ class Engine(Reply):
     running: int = 0
     workers: int | None = None
     """The ranks that it takes in a broadcast group. Null while the engine does not answer."""
+    takes_broadcast: bool = True
+    """False for the built-in engine, and for SGLang with data or pipeline parallelism."""
+    nccl_version: str | None = None
+    """If it reports one. Every member of a broadcast needs the same."""
     group: str | None = None
     """The broadcast group that it has joined."""
     canary_gap: float | None = None

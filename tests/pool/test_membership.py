@@ -57,18 +57,6 @@ async def test_a_pool_of_unlike_models_is_refused(engine, replica, unlike, cause
     assert sorted(each["state"] for each in engines) == ["out", "ready"]
 
 
-async def test_a_new_run_brings_in_an_engine_that_came_back_with_another_model(engine, replica):
-    sim = await engine()
-    allocator = await replica(sim)
-    await allocator.put(9, "/w/9", run="old")
-    sim.name, sim.context_length, sim.broken_routes = "other", 64, {"/collective_rpc": 500}
-    sim.relaunch()
-    await eventually(lambda: "broken route" in (allocator.member(sim).reason or ""))
-    sim.broken_routes = {}
-    (listed,) = (await allocator.put(0, "/other/0", run="new")).json()["engines"]
-    assert (listed["state"], listed["model"], listed["context_length"]) == ("ready", "other", 64)
-
-
 async def test_an_engine_may_start_after_the_allocator_and_return_after_a_blip(engine, replica):
     sim = await engine()
     await sim.stop()
@@ -88,7 +76,7 @@ async def test_an_engine_that_keeps_failing_to_load_is_tried_less_and_less(engin
     sim = await engine()
     allocator = await replica(sim)
     await allocator.put(1, "/w/1")
-    sim.broken_routes["/collective_rpc"] = 500
+    sim.broken_routes["/collective_rpc"] = 429
     sim.relaunch()
     loop, times = asyncio.get_running_loop(), []
     for loads in range(2, 9):

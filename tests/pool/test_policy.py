@@ -337,8 +337,9 @@ async def test_a_broadcast_follows_each_engines_own_sequence(engine, replica):
 
     assert [each["group"] for each in (await send(1, "a")).json()["engines"]] == ["0a", "0a", "1a"]
     assert paths(vllm) == [
-        "/pause", "/init_weight_transfer_engine", "/start_weight_update", "/update_weights",
-        "/update_weights", "/finish_weight_update", "/reset_prefix_cache", "/resume",
+        "/pause", "/init_weight_transfer_engine", "/update_weight_version", "/start_weight_update",
+        "/update_weights", "/update_weights", "/finish_weight_update", "/reset_prefix_cache",
+        "/resume",
     ]  # fmt: skip
     joined = second.calls[1][1]["init_info"]
     assert (joined["rank_offset"], joined["world_size"]) == (2, 3)

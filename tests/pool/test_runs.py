@@ -69,7 +69,7 @@ def test_a_run_begins_only_once_the_live_one_has_ended(clients):
     assert second.set_policy({"version": 0, "path": "/b/0"}).run == b
 
 
-@pytest.mark.parametrize("files", [{"path": "/w"}, {"adapter": "/a"}, {}])
+@pytest.mark.parametrize("files", [{"adapter": "/a"}, {}])
 def test_a_run_keeps_its_name_when_only_the_allocator_restarts(served, clients, files):
     (allocator, _), client, run = served, clients[0], name()
     client.set_policy({"version": 3, "run": run, **files})

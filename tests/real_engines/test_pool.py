@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import re
 import secrets
+import shutil
 
 import httpx
 import peft
@@ -13,10 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.processes import wait_until
 from tests.support.real_engines import Training, counted
+from tests.support.tiny_models import save_tiny_model
 from vigor_client import AllocatorError
 from vigor_proto import Canary
 from vigor_trainer.learner.lora import adapter_of
 from vigor_trainer.publish import Publisher
+from vigor_trainer.publish.groups import EngineProcessGroup
 
 END_TOKEN = 2
 
@@ -140,6 +144,16 @@ def test_a_bad_path_or_canary_costs_no_engine(client, engines, run, models, load
     assert_pool_generates_as(client, engines, loaded[0])
 
 
+def test_wrong_shapes_reach_neither(client, engines, run, models, loaded, tmp_path):
+    wider = save_tiny_model(tmp_path / "wider", intermediate_size=96)
+    with pytest.raises(AllocatorError, match="intermediate_size is 96, not 128"):
+        client.set_policy({"version": 1, "run": run, "path": str(wider)})
+    shutil.copy(models[0] / "config.json", wider)
+    with pytest.raises(AllocatorError, match=r"down_proj.weight has the shape \[64, 96\]"):
+        client.set_policy({"version": 1, "run": run, "path": str(wider)})
+    assert_pool_generates_as(client, engines, loaded[0])
+
+
 def test_vllm_alone_recovers_from_a_bad_path(client, engines, run, loaded, tmp_path):
     """It drops its parameters before it looks at the path, and would die at the next request."""
     client.remove_engine(next(e.id for e in client.engines() if e.kind == "sglang"))
@@ -156,9 +170,13 @@ def test_a_version_that_the_caller_only_declares_is_served(client, engines, run,
     assert_pool_generates_as(client, engines, loaded[0])
 
 
-def test_vllm_states_its_logprobs_mode_where_the_allocator_looks(engines):
+def test_vllm_states_its_settings_where_the_allocator_looks(engines):
     info = httpx.get(f"{engines['vllm'].url}/server_info?config_format=json", timeout=120).json()
-    assert info["vllm_config"]["model_config"]["logprobs_mode"] == "processed_logprobs"
+    model, parallel = (info["vllm_config"][part] for part in ("model_config", "parallel_config"))
+    assert model["logprobs_mode"] == "processed_logprobs"
+    assert (model["model_arch_config"]["hidden_size"], parallel["tensor_parallel_size"]) == (64, 1)
+    assert isinstance(info["vllm_env"]["VLLM_MAX_STOP_STRINGS"], int)
+    assert re.search(r"^torch==\d", info["system_env"]["pip_packages"], re.MULTILINE)
 
 
 def test_sglang_takes_a_broadcast_while_vllm_takes_the_folder(
@@ -179,6 +197,28 @@ def test_sglang_takes_a_broadcast_while_vllm_takes_the_folder(
                 assert_pool_generates_as(client, engines, model)
     assert groups[0] == groups[1] != groups[2]
     assert engines["sglang"].log().count("/update_weights_from_disk") == reloads
+
+
+def test_sglang_takes_a_broadcast_after_one_that_failed_halfway(
+    client, engines, run, models, loaded, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("vigor_trainer.publish.broadcast.BUCKET_BYTES", 100_000)
+    tokenizer = AutoTokenizer.from_pretrained(models[0])
+    options = {"run": run, "folder": tmp_path, "transport": "broadcast"}
+    send = EngineProcessGroup.send
+
+    def send_half(group, tensors):
+        send(group, tensors[: len(tensors) // 2])
+        group.close()
+
+    with contextlib.closing(Publisher(client, loaded[0], tokenizer, **options)) as publisher:
+        with monkeypatch.context() as patch:
+            patch.setattr(EngineProcessGroup, "send", send_half)
+            policy = publisher.publish(loaded[1].state_dict().items(), 1, canary_of(loaded[1]))
+        assert "Failed to receive" in next(e.reason for e in policy.engines if e.kind == "sglang")
+        policy = publisher.publish(loaded[0].state_dict().items(), 2, canary_of(loaded[0]))
+    assert [engine.state for engine in policy.engines] == ["ready", "ready"]
+    assert_pool_generates_as(client, engines, loaded[0])
 
 
 def test_both_sleep_and_wake_with_their_weights(client, engines, run, loaded):
@@ -269,7 +309,7 @@ def test_training_outlasts_the_death_and_return_of_an_engine(
 def test_a_broadcast_to_an_engine_that_has_just_died_is_sent_again_without_it(
     client, engines, run, models, loaded, tmp_path
 ):
-    """Last, since it leaves SGLang dead."""
+    """Late, since it leaves SGLang dead."""
     tokenizer = AutoTokenizer.from_pretrained(models[0])
     options = {"run": run, "folder": tmp_path, "transport": "broadcast"}
     with contextlib.closing(Publisher(client, loaded[0], tokenizer, **options)) as publisher:
@@ -278,6 +318,18 @@ def test_a_broadcast_to_an_engine_that_has_just_died_is_sent_again_without_it(
         engines["sglang"].kill()
         assert announce().version == 2
     assert_pool_generates_as(client, {"vllm": engines["vllm"]}, loaded[1])
+
+
+def test_vllm_stays_out_after_wrong_shapes_that_could_not_be_checked(client, engines, tmp_path):
+    """Last, since it leaves vLLM out. The allocator cannot read shapes from a pickle."""
+    engines["sglang"].kill()
+    wider = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, intermediate_size=96))
+    (folder := tmp_path / "pickled").mkdir()
+    torch.save(wider.state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(AllocatorError, match=r"422.*until it is restarted"):
+        client.set_policy({"version": 0, "run": "pickled", "path": str(folder)})
+    label = httpx.get(f"{engines['vllm'].url}/weight_info", timeout=120).json()["weight_version"]
+    assert (label, ready(client)) == ("restart-needed", set())
 
 
 @contextlib.contextmanager

@@ -5,8 +5,7 @@
     with simulated_engine_process(**REAL_TIMING) as server: ...  # to be killed, paused or timed
 
 A process reports its counts at `GET /sim/stats`, and takes `{"faults": [...]}` at
-`POST /sim/faults`. Weights are known by the path that they came from, and a path that contains
-`missing` fails to load. With an adapter they are known as `BASE + ADAPTER`.
+`POST /sim/faults`. `simulated_weights.py` has its loads, and how they fail.
 """
 
 import asyncio
@@ -23,16 +22,18 @@ from aiohttp import web
 from tests.support import simulated_model as model
 from tests.support.processes import Server, free_port
 from tests.support.simulated_model import ANSWER, VOCAB_SIZE, pass_rate, prompt_logprobs
+from tests.support.simulated_weights import Crash, SimulatedWeights, error
 
 __all__ = ["ANSWER", "REAL_TIMING", "TASK", "SimulatedEngine", "pass_rate", "prompt_logprobs"]
 
 TASK = {"type": "math", "answer": ANSWER}
 REAL_TIMING = {"step_ms": 8, "step_ms_per_sequence": 0.04, "sigma": 0.8}
 LAUNCH_WEIGHTS = "/models/sim"
+_VLLM_STOP_STRINGS = 4
 _LOAD_ROUTES = ("/collective_rpc", "/update_weights_from_disk", "/load_lora_adapter")
 
 
-class SimulatedEngine:
+class SimulatedEngine(SimulatedWeights):
     """Each entry of `faults` spoils one generation: an HTTP status, or one of `abort`, `hang`,
     `reset`, `garbage`, `null_logprob`, `nan_logprob` and `short_logprobs`.
 
@@ -66,11 +67,11 @@ class SimulatedEngine:
         self.faults = collections.deque()
         self.broken_routes = {}
         """A status for each path that should fail, or `hang` until it is removed."""
+        self.withheld_routes = set()
+        """These do their work, and answer only once they are removed."""
         self.logprobs_mode = "processed_logprobs"
         self.server_info = {"device": "cuda", "enable_memory_saver": True}
-        self.garbles_loads = False
-        self.ignores_loads = False
-        self.forgets_asleep = False
+        self.is_warming_up = False
         self.requests = collections.deque(maxlen=None if keeps_requests else 0)
         """Each generation's body, with the `weights` that served it."""
         self.calls = collections.deque(maxlen=10_000)
@@ -82,7 +83,7 @@ class SimulatedEngine:
         self.gate.set()
         self.tokens_while_held = 5
         """What a generation has to show if it is aborted at the gate."""
-        self._launch_weights, self._pass_rate = weights, pass_rate
+        self.launch_weights, self._pass_rate = weights, pass_rate
         self._lengths = (median_tokens, sigma)
         self._decoder = model.Decoder(step_ms, step_ms_per_sequence, prefill_ms_per_token)
         self._aborts = {}
@@ -92,9 +93,7 @@ class SimulatedEngine:
 
     def relaunch(self):
         """A restart so quick that no connection notices."""
-        self.weights, self.label, self.is_asleep = self._launch_weights, "default", False
-        self._served_name, self._cache = self.name, {}
-        self.loras = {}
+        self._reset_weights()
         self._unpaused.set()
 
     @property
@@ -151,32 +150,37 @@ class SimulatedEngine:
         body = msgspec.json.decode(raw) if raw else {}
         self.counts[path] += 1
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
-            return _error(401, "Unauthorized")
+            return error(401, "Unauthorized")
         while self.broken_routes.get(path) == "hang":
             await asyncio.sleep(0.02)
         if status := self.broken_routes.get(path):
-            return _error(status, "broken route")
+            return error(status, "broken route")
         if path == ("/generate" if self.dialect == "sglang" else "/v1/completions"):
             return await self._generate(request, body)
         routes = self._sglang_routes() if self.dialect == "sglang" else self._vllm_routes()
         if (route := (self._common_routes() | routes).get(path)) is None:
-            return _error(404, "Not Found")
+            return error(404, "Not Found")
         if request.method == "POST" and path != "/detokenize":
             self.calls.append((path, body))
         if self.load_s and path.endswith(_LOAD_ROUTES) and "missing" not in str(body):
             await asyncio.sleep(self.load_s)
-        reply = route(body | dict(request.query))
+        try:
+            reply = route(body | dict(request.query))
+        except Crash:
+            self.counts["crashes"] += 1
+            self.relaunch()
+            await self.stop()
+            return web.Response()
+        while path in self.withheld_routes:
+            await asyncio.sleep(0.02)
         return reply if isinstance(reply, web.Response) else web.json_response(reply or {})
 
     def _common_routes(self):
-        root = self._served_name if self.dialect == "sglang" else self._launch_weights
+        root = self._served_name if self.dialect == "sglang" else self.launch_weights
         card = {"id": self._served_name, "owned_by": self.dialect, "root": root}
         card["max_model_len"] = self.context_length
-        lora_prefix = "/v1" if self.dialect == "vllm" else ""
         return {
             "/v1/models": lambda _: {"data": [card, *({"id": name} for name in self.loras)]},
-            f"{lora_prefix}/load_lora_adapter": self._load_lora,
-            f"{lora_prefix}/unload_lora_adapter": self._unload_lora,
             "/tokenize": self._tokenize,
             "/update_weight_version": lambda body: setattr(self, "label", body["new_version"]),
             "/sim/stats": lambda _: self.stats(),
@@ -184,101 +188,45 @@ class SimulatedEngine:
         }
 
     def _vllm_routes(self):
-        return {
+        config = {"model_config": {"logprobs_mode": self.logprobs_mode}}
+        config["parallel_config"] = {"tensor_parallel_size": self.shards}
+        return self._vllm_weight_routes() | {
             "/detokenize": lambda body: {"prompt": model.detokenize(body["tokens"])},
             "/weight_info": lambda _: {"weight_version": self.label},
             "/server_info": lambda _: {
-                "vllm_config": {"model_config": {"logprobs_mode": self.logprobs_mode}}
+                "vllm_config": config,
+                "vllm_env": {"VLLM_MAX_STOP_STRINGS": _VLLM_STOP_STRINGS},
+                "system_env": {"pip_packages": "numpy==2.3.5\nnvidia-nccl-cu13==2.29.7"},
             },
+            "/get_world_size": lambda _: {"world_size": self.shards},
             "/abort_requests": lambda body: self._abort(*body["request_ids"]),
             "/is_paused": lambda _: {"is_paused": not self._unpaused.is_set()},
             "/pause": lambda _: self._unpaused.clear(),
             "/resume": lambda _: self._unpaused.set(),
             "/reset_prefix_cache": lambda _: self._cache.clear() or {"success": True},
-            "/collective_rpc": lambda body: self._load(body["kwargs"]["weights_path"]),
-            "/sleep": self._sleep,
-            "/wake_up": self._wake,
-            "/init_weight_transfer_engine": dict,
-            "/shutdown_weight_transfer_engine": dict,
-            "/start_weight_update": dict,
-            "/update_weights": lambda _: setattr(self, "weights", "broadcast"),
-            "/finish_weight_update": lambda body: setattr(self, "label", body["weight_version"]),
         }
 
     def _sglang_routes(self):
-        return {
+        is_ready = self._unpaused.is_set() and not self.is_warming_up
+        return self._sglang_weight_routes() | {
+            "/ping": lambda _: web.Response(status=503 if self.is_warming_up else 200),
             "/model_info": lambda _: {
                 "weight_version": self.label,
                 "model_path": self.weights,
-                "tokenizer_path": self._launch_weights,
+                "tokenizer_path": self.launch_weights,
             },
             "/detokenize": lambda body: {"text": model.detokenize(body["tokens"])},
             "/server_info": lambda _: self.server_info,
-            "/ready": lambda _: web.Response(status=200 if self._unpaused.is_set() else 503),
+            "/ready": lambda _: web.Response(status=200 if is_ready else 503),
             "/pause_generation": lambda _: self._unpaused.clear(),
             "/continue_generation": lambda _: self._unpaused.set(),
             "/flush_cache": lambda _: self._cache.clear() or web.Response(text="Cache flushed."),
             "/abort_request": lambda body: self._abort(body["rid"]),
-            "/update_weights_from_disk": self._load_from_disk,
-            "/release_memory_occupation": self._sleep,
-            "/resume_memory_occupation": self._wake,
-            "/init_weights_update_group": dict,
-            "/destroy_weights_update_group": dict,
-            "/begin_weight_update": dict,
-            "/update_weights_from_distributed": self._receive,
-            "/end_weight_update": dict,
         }
 
     def _tokenize(self, body):
         turns = (f"<{turn['role']}>{turn['content']}" for turn in body.get("messages", ()))
         return {"tokens": model.tokenize(body.get("prompt") or "".join(turns))}
-
-    def _load(self, path):
-        if "missing" in path:
-            if self.dialect == "vllm":
-                self.weights = None
-            status = 400 if self.dialect == "sglang" else 500
-            return _error(status, f"Repo id must be in the form 'namespace/repo_name': '{path}'")
-        if not self.ignores_loads:
-            self.weights = f"garbled {path}" if self.garbles_loads else path
-        return None
-
-    def _load_lora(self, body):
-        if "missing" in body["lora_path"] or body["lora_name"] in self.loras:
-            return _error(400 if self.dialect == "sglang" else 404, "No adapter found")
-        self.loras[body["lora_name"]] = body["lora_path"]
-        return None
-
-    def _unload_lora(self, body):
-        del self.loras[body["lora_name"]]
-
-    def _weights_for(self, body):
-        """None if the request names an adapter that is not loaded."""
-        name = body.get("lora_path") or body.get("model", "")
-        if name in self.loras:
-            return f"{self.weights} + {self.loras[name]}"
-        return None if name.startswith("vigor-") else self.weights
-
-    def _load_from_disk(self, body):
-        if (refusal := self._load(body["model_path"])) is None:
-            self.label, self._served_name = body["weight_version"], self.weights
-            self._cache.clear()
-        return refusal
-
-    def _receive(self, body):
-        self.weights, self.label = "broadcast", body.get("weight_version", self.label)
-        self._cache.clear()
-
-    def _sleep(self, options):
-        self.is_asleep = True
-        if options.get("level") == "2":
-            self.weights = "discarded"
-
-    def _wake(self, _):
-        self.counts["needless_wakes"] += not self.is_asleep
-        self.is_asleep = False
-        if self.forgets_asleep:
-            self.weights = "forgotten"
 
     def _abort(self, *ids):
         for id in ids:
@@ -290,15 +238,19 @@ class SimulatedEngine:
         await self._unpaused.wait()
         if self.weights is None or self.is_asleep or max(prompt) >= VOCAB_SIZE:
             self.counts["fatal_requests"] += 1
-            return _error(500, "EngineCore encountered an issue")
+            return error(500, "EngineCore encountered an issue")
         if (weights := self._weights_for(body)) is None:
             name = body.get("lora_path") or body["model"]
-            return _error(400 if self.dialect == "sglang" else 404, f"{name} was never loaded")
+            return error(400 if self.dialect == "sglang" else 404, f"{name} was never loaded")
         if "prompt_logprobs" in body or "logprob_start_len" in body:
             return web.json_response(self._scores(weights, prompt))
+        if self.dialect == "vllm" and body.get("temperature", 1) > 2:
+            return error(400, "temperature must be in [0, 2]")
+        if self.dialect == "vllm" and len(body.get("stop", ())) > _VLLM_STOP_STRINGS:
+            return error(400, f"stop: List should have at most {_VLLM_STOP_STRINGS} items")
         fault = self.faults.popleft() if self.faults else None
         if isinstance(fault, int):
-            return _error(fault, f"injected {fault}")
+            return error(fault, f"injected {fault}")
         if self.dialect == "vllm":
             return await self._complete(request, body, prompt, fault)
         # SGLang goes on for a while after its client has left, unless it is told to abort.
@@ -364,10 +316,6 @@ class SimulatedEngine:
             return {"meta_info": {"input_token_logprobs": scores}}
         scores = [None, *({token: {"logprob": value}} for token, value in places)]
         return {"choices": [{"prompt_logprobs": scores}]}
-
-
-def _error(status, message):
-    return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
 
 def _vllm_reply(completion, prompt, _label):

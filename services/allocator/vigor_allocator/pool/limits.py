@@ -20,7 +20,7 @@ class ModelLimits:
     @classmethod
     def of(cls, engines: list[EngineInfo], vocab_size: int | None) -> Self:
         """The same for every engine, so that a rollout does not depend on where it runs."""
-        context = min(engine.context_length for engine in engines)
+        context = min(engine.usable_context for engine in engines)
         sizes = [size for size in (vocab_size, *(e.vocab_size for e in engines)) if size]
         has_sglang = any(engine.kind == "sglang" for engine in engines)
         return cls(

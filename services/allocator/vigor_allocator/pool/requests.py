@@ -84,6 +84,7 @@ def _classify(state: PoolState, wanted: Operation) -> Operation:
     # The true weights follow a probe under the same version.
     if policy.origin == "put" and not (is_new_run or policy.is_probe):
         _require_rise(policy, new)
+    new = replace(new, model=None if is_new_run else policy.model)
     return replace(wanted, weights=new, cancels_batches=is_new_run)
 
 

@@ -137,7 +137,8 @@ def _engine(pool: EnginePool, id: str, record: EngineRecord) -> Engine:
         engine.version, engine.canary_gap = weights.version, weights.canary_gap
     if info := record.info:
         engine.kind, engine.model = info.kind, info.model
-        engine.context_length = info.context_length
+        engine.context_length, engine.nccl_version = info.usable_context, info.nccl_version
+        engine.takes_broadcast = info.takes_broadcast
         engine.workers = None if record.obstacle == "silence" else info.workers
     link = pool.dispatcher.links.get(id)
     if record.state == "ready" and link and link.breaker.fault:

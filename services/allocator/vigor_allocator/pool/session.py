@@ -159,6 +159,8 @@ class PoolSession:
             self._version = version
         if self._settings.pin_policy and version != self._version:
             raise lost_version(self._version, version)
+        if self._settings.run not in (None, self._dispatcher.view.state.policy.run):
+            raise PoolError(f"the engines have lost the weights of the run {self._settings.run!r}")
         if earlier and version < (newest := earlier[-1].policy_version or 0):
             raise PoolError(
                 f"the policy went back from version {newest} to {version} in the middle of a "

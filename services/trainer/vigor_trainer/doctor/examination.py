@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vigor_client import Client
-from vigor_proto import CodeTask, Group, MathTask, Prompt, VigorError
+from vigor_proto import CodeTask, Engine, Group, MathTask, Prompt, VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.connection import wait_for_engines
 from vigor_trainer.data import Example, until_end_of_turn
@@ -20,6 +20,8 @@ from vigor_trainer.loop.pushes import Pushes
 from vigor_trainer.loop.shared_learner import lead_or_follow
 from vigor_trainer.loop.start import load_learner
 from vigor_trainer.model_checks import check_engines
+from vigor_trainer.publish.groups import can_join
+from vigor_trainer.publish.nccl import SAME_NCCL, compare_versions
 from vigor_trainer.store.folder import RunFolder
 
 _PROBE_TEXT = "Größe: 1234.5 + x² =\n\n  def f(n):\treturn n  # 答案"
@@ -66,6 +68,10 @@ class _Examination:
         for warning in self._learner.warnings:
             self._checks.note("trainer", warning)
         check("disk", self._weigh_checkpoints, "free some space, or lower checkpoint.keep")
+        if (receivers := self._nccl_receivers()) and not check(
+            "nccl", lambda: compare_versions(self._config, receivers), SAME_NCCL
+        ):
+            return
         with contextlib.closing(
             Pushes(self._config, self._client, self._learner, self._tokenizer, self._run)
         ) as pushes:
@@ -149,6 +155,12 @@ class _Examination:
         if needed > free:
             raise VigorError(finding)
         return finding
+
+    def _nccl_receivers(self) -> list[Engine]:
+        config, device = self._config, self._ranks.device
+        if config.engine.transport != "broadcast" or config.trainer.lora or device.type != "cuda":
+            return []
+        return [engine for engine in self._client.engines() if can_join(engine, device)]
 
     def _push(self, pushes: Pushes) -> str:
         pushes.start(0)

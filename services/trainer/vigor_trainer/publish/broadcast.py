@@ -16,6 +16,7 @@ from vigor_proto import Engine, Policy, PolicyUpdate, VigorError
 from vigor_proto.policy import Broadcast, TensorSpec
 from vigor_trainer.export.tensors import Bundle, NamedTensors, bundles
 from vigor_trainer.publish.groups import EngineProcessGroup, can_join
+from vigor_trainer.publish.nccl import SAME_NCCL
 from vigor_trainer.publish.threads import in_daemon_thread
 
 _log = logging.getLogger(__name__)
@@ -49,7 +50,12 @@ class Broadcaster:
                 _log.warning("the broadcast failed, and is sent again: %s", error)
                 self.close()
                 time.sleep(_RETRY_AFTER_S)
-        return self._attempt(update, buckets, path)
+        try:
+            return self._attempt(update, buckets, path)
+        except AllocatorError as error:
+            if self._device.type != "cuda" or all(group.is_sound for group in self._groups):
+                raise
+            raise AllocatorError(f"{error}. If NCCL could not connect, {SAME_NCCL}") from None
 
     def close(self) -> None:
         while self._groups:

@@ -21,8 +21,8 @@ Send = Callable[[torch.Tensor], object]
 
 
 def can_join(engine: Engine, device: torch.device) -> bool:
-    """vLLM receives only over NCCL, and the built-in engine not at all."""
-    return engine.kind == "sglang" or (engine.kind == "vllm" and device.type == "cuda")
+    """vLLM receives only over NCCL."""
+    return engine.takes_broadcast and (engine.kind == "sglang" or device.type == "cuda")
 
 
 class EngineProcessGroup:

@@ -53,6 +53,7 @@ class EngineApi(ABC):
     """What `/tokenize` wants `add_generation_prompt` to be beside `continue_final_message`."""
     can_discard_weights: bool
     """Whether it can sleep without first copying its weights to the host."""
+    may_sleep_or_wake_twice: bool
 
     def __init__(self, endpoint: Endpoint, info: EngineInfo) -> None:
         self.endpoint = endpoint
@@ -102,7 +103,8 @@ class EngineApi(ABC):
 
     @abstractmethod
     async def load(self, path: str, label: str) -> None:
-        """Loads a model folder and flushes the prefix cache. Raises `LoadFailed` if refused."""
+        """Loads a model folder and flushes the prefix cache. Raises `LoadFailed` if refused, or
+        `NeedsRestart`."""
 
     async def loras(self) -> list[str]:
         return [card.id for card in (await list_models(self.endpoint))[1:]]
@@ -121,7 +123,11 @@ class EngineApi(ABC):
 
     @abstractmethod
     async def receive(self, group: str, buckets: list[list[TensorSpec]], label: str) -> None:
-        """Takes the trainer's broadcast."""
+        """Takes the trainer's broadcast. After a failure, it is ready for the next."""
+
+    @abstractmethod
+    async def close_update(self) -> None:
+        """Ends a broadcast's update that was left open, with whatever tensors have arrived."""
 
     @abstractmethod
     async def sleep(self, keeps_weights: bool) -> None:

@@ -9,6 +9,7 @@ Cause = Literal[
 _BAD_PATH_SIGNS = (
     "repo id", "no such", "not found", "not exist", "cannot find", "weights iterator",
 )  # fmt: skip
+_UNFIT_SIGNS = ("shape", "size", "dimension", "no module or parameter", "safetensor", "header")
 
 
 @dataclass(eq=False)
@@ -39,6 +40,11 @@ class EngineFault(Exception):
         """The servers have no error code for a folder that is missing or holds no weights."""
         return any(sign in self.reply.lower() for sign in _BAD_PATH_SIGNS)
 
+    @property
+    def blames_weights(self) -> bool:
+        """Whether the same load would break the next engine too."""
+        return False
+
 
 class UnknownToken(EngineFault):
     """The engine rejected a token id as outside its vocabulary. It may kill the next engine."""
@@ -50,6 +56,38 @@ class LoadFailed(EngineFault):
     def __init__(self, fault: EngineFault, left_weights_intact: bool) -> None:
         super().__init__(fault.cause, fault.message, fault.status, fault.route, fault.reply)
         self.left_weights_intact = left_weights_intact
+
+
+class NeedsRestart(EngineFault):
+    """A load failed in a way that leaves the engine beyond repair. See `RESTART_LABEL`."""
+
+    def __init__(self, fault: EngineFault) -> None:
+        message = f"{fault} (it stays out until it is restarted)"
+        super().__init__(fault.cause, message, fault.status, fault.route, fault.reply)
+
+    @property
+    def blames_weights(self) -> bool:
+        return self.is_bad_path or any(sign in self.reply.lower() for sign in _UNFIT_SIGNS)
+
+
+class AwaitsRestart(EngineFault):
+    """The engine needed a restart at an earlier load. Until then it counts as absent."""
+
+    def __init__(self) -> None:
+        super().__init__("unreachable", "it failed a load, and stays out until it is restarted")
+
+
+class KilledByLoad(EngineFault):
+    def __init__(self, path: str | None) -> None:
+        super().__init__(
+            "error",
+            f"it died while loading {path}, as SGLang does if a tensor has the wrong shape; the "
+            "allocator checks that beforehand if it can see both that folder and the model's",
+        )
+
+    @property
+    def blames_weights(self) -> bool:
+        return True
 
 
 class CannotServe(EngineFault):

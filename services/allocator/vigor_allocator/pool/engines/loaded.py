@@ -13,6 +13,12 @@ LAUNCH_LABEL = "default"
 """What an engine reports after it starts. Once it has loaded a version, the label is its number."""
 UNVERIFIED_LABEL = "unverified"
 """The weights are half loaded, failed a check, or are a probe. No allocator may adopt them."""
+RECEIVING_LABEL = "receiving"
+"""vLLM has a broadcast's update open, which must be closed before any other load."""
+RESTART_LABEL = "restart-needed"
+"""A failed load has left the engine in a state that no later load is sure to repair. Nothing but a
+restart clears it, and the deployments watch for it."""
+UNTRUSTED_LABELS = (UNVERIFIED_LABEL, RECEIVING_LABEL, RESTART_LABEL)
 ASLEEP_PREFIX = "asleep:"
 LAUNCH_BASE = "launch"
 """The `base` of an engine that still has the weights that it was started with."""

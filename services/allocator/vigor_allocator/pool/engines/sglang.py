@@ -103,6 +103,7 @@ def _lora_field(lora: str | None) -> dict[str, str]:
 class SglangApi(EngineApi):
     replies_name_label = True
     can_discard_weights = False
+    may_sleep_or_wake_twice = False
     prefill_adds_generation_prompt = True
 
     async def generate(
@@ -241,7 +242,25 @@ class SglangApi(EngineApi):
         await self.endpoint.command("/destroy_weights_update_group", {"group_name": group})
 
     async def receive(self, group: str, buckets: list[list[TensorSpec]], label: str) -> None:
-        await self.endpoint.command("/begin_weight_update", {})
+        try:
+            await self.endpoint.command("/begin_weight_update", {})
+        except EngineFault as fault:
+            if fault.status != 400:
+                raise
+            await self.close_update()  # An allocator died in the middle of the last one.
+            await self.endpoint.command("/begin_weight_update", {})
+        try:
+            await self._receive_buckets(group, buckets, label)
+        except EngineFault as fault:
+            if not fault.is_silence:
+                with contextlib.suppress(EngineFault):
+                    await self.close_update()
+            raise
+        await self.close_update()
+
+    async def _receive_buckets(
+        self, group: str, buckets: list[list[TensorSpec]], label: str
+    ) -> None:
         for bucket in buckets:
             body = {
                 "names": [tensor.name for tensor in bucket],
@@ -251,6 +270,8 @@ class SglangApi(EngineApi):
             }
             last = {"weight_version": label} if bucket is buckets[-1] else {}
             await self.endpoint.command("/update_weights_from_distributed", body | last)
+
+    async def close_update(self) -> None:
         await self.endpoint.command("/end_weight_update", {})
 
     async def sleep(self, keeps_weights: bool) -> None:

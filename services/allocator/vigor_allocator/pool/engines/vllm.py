@@ -1,13 +1,15 @@
 """vLLM's routes, which the built-in engine also serves."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
 
 from vigor_allocator.pool.engines.api import EngineApi, explained_lora_refusal
-from vigor_allocator.pool.engines.faults import EngineFault, LoadFailed
+from vigor_allocator.pool.engines.faults import EngineFault, LoadFailed, NeedsRestart
 from vigor_allocator.pool.engines.http import decode, if_served
-from vigor_allocator.pool.engines.loaded import LoadedWeights
+from vigor_allocator.pool.engines.loaded import RECEIVING_LABEL, LoadedWeights
 from vigor_allocator.pool.engines.sampling import (
     GenerationRequest,
     Logprob,
@@ -22,6 +24,11 @@ _LORA_FLAGS = (
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, --enable-mixed-moe-lora-format and a "
     "--max-lora-rank of at least the adapter's"
 )
+# vLLM refuses a temperature above these, and silently raises one below.
+_TEMPERATURES = (0.01, 2)
+# Of the failures to load a folder, only these come before the first tensor is read.
+_NO_FOLDER_SIGNS = ("repo id", "repository not found", "cannot find")
+_WORKER_ERRORS = (400, 422, 500)
 
 
 class _Logprobs(msgspec.Struct, gc=False):
@@ -68,21 +75,27 @@ class _Flushed(msgspec.Struct):
     success: bool = True
 
 
+def _update_info(bucket: list[TensorSpec]) -> dict[str, object]:
+    tensors = {
+        "names": [tensor.name for tensor in bucket],
+        "dtype_names": [tensor.dtype for tensor in bucket],
+        "shapes": [tensor.shape for tensor in bucket],
+    }
+    return {"update_info": tensors}
+
+
 class VllmApi(EngineApi):
     replies_name_label = False
     prefill_adds_generation_prompt = False
     can_discard_weights = True
+    may_sleep_or_wake_twice = True
     _has_flushed = False
 
     async def generate(
         self, request: GenerationRequest, seed: int, weights: LoadedWeights, request_id: str
     ) -> Piece:
-        if self.info.has_raw_logprobs and request.temperature not in (0, 1):
-            raise EngineFault(
-                "refused",
-                f"its logprobs would leave out the temperature of {request.temperature}; "
-                "start it with --logprobs-mode processed_logprobs",
-            )
+        if problem := self._why_cannot_sample(request):
+            raise EngineFault("refused", problem)
         # vLLM aborts a request whose socket closes, so cancelling needs no call.
         body = full_sampling(request)
         body.update(
@@ -111,6 +124,20 @@ class VllmApi(EngineApi):
             choice.stop_reason,
             weights.version,
         )
+
+    def _why_cannot_sample(self, request: GenerationRequest) -> str | None:
+        temperature, (lowest, highest) = request.temperature, _TEMPERATURES
+        if self.info.has_raw_logprobs and temperature not in (0, 1):
+            return (
+                f"its logprobs would leave out the temperature of {temperature}; "
+                "start it with --logprobs-mode processed_logprobs"
+            )
+        if self.info.kind == "vllm" and temperature and not lowest <= temperature <= highest:
+            return f"vLLM samples at a temperature of 0 or {lowest} to {highest}, not {temperature}"
+        stops, most = len(request.sampling.stop), self.info.most_stop_strings
+        if most is not None and stops > most:
+            return f"it takes {most} stop strings; start it with VLLM_MAX_STOP_STRINGS={stops}"
+        return None
 
     async def abort(self, request_ids: list[str]) -> None:
         if request_ids:  # An empty list would abort every request.
@@ -166,6 +193,12 @@ class VllmApi(EngineApi):
         except EngineFault as fault:
             if fault.is_silence or fault.route != "/collective_rpc":
                 raise
+            # A reload that stops halfway leaves layers half filled. Later ones then fail, or put
+            # those layers in new memory, where CUDA graphs and a tied head do not follow them.
+            read_nothing = any(sign in fault.reply.lower() for sign in _NO_FOLDER_SIGNS)
+            is_failure = self.info.kind == "vllm" and fault.status in _WORKER_ERRORS
+            if is_failure and (self.info.is_sharded or not read_nothing):
+                raise NeedsRestart(fault) from None
             # vLLM drops its parameters before it opens the folder, and dies at its next request.
             raise LoadFailed(fault, left_weights_intact=self.info.kind == "builtin") from None
         await self._require_flush()
@@ -174,7 +207,8 @@ class VllmApi(EngineApi):
     async def load_lora(self, name: str, path: str) -> None:
         # "3D" is how PEFT saves the adapters of a mixture's experts. Other layers ignore it.
         body = {"lora_name": name, "lora_path": path, "is_3d_lora_weight": True}
-        with explained_lora_refusal(_LORA_FLAGS if self.info.kind == "vllm" else None):
+        flags = _LORA_FLAGS if self.info.kind == "vllm" else None
+        with self._in_all_workers(), explained_lora_refusal(flags):
             await self.endpoint.command("/v1/load_lora_adapter", body)
 
     async def unload_lora(self, name: str) -> None:
@@ -193,22 +227,49 @@ class VllmApi(EngineApi):
             "world_size": world_size,
             "packed": False,
         }
-        await self.endpoint.command("/init_weight_transfer_engine", {"init_info": init_info})
+        with self._in_all_workers():
+            await self.endpoint.command("/init_weight_transfer_engine", {"init_info": init_info})
 
     async def leave_group(self, group: str) -> None:
         await self.endpoint.command("/shutdown_weight_transfer_engine")
 
     async def receive(self, group: str, buckets: list[list[TensorSpec]], label: str) -> None:
-        await self.endpoint.command("/start_weight_update")
-        for bucket in buckets:
-            update_info = {
-                "names": [tensor.name for tensor in bucket],
-                "dtype_names": [tensor.dtype for tensor in bucket],
-                "shapes": [tensor.shape for tensor in bucket],
-            }
-            await self.endpoint.command("/update_weights", {"update_info": update_info})
-        await self.endpoint.command("/finish_weight_update", {"weight_version": label})
+        await self.set_label(RECEIVING_LABEL)
+        try:
+            with self._in_all_workers():
+                await self.endpoint.command("/start_weight_update")
+                for bucket in buckets:
+                    await self.endpoint.command("/update_weights", _update_info(bucket))
+                await self.endpoint.command("/finish_weight_update", {"weight_version": label})
+        except EngineFault as fault:
+            if fault.status in _WORKER_ERRORS and not isinstance(fault, NeedsRestart):
+                await self.close_update()
+            raise
         await self._require_flush()
+
+    async def close_update(self) -> None:
+        # A failed bucket ends the update but leaves its layers half filled, and the next update
+        # would count their tensors twice. Only a finish resets them, and that needs a start.
+        if not self.info.is_sharded:
+            with contextlib.suppress(EngineFault):
+                await self.endpoint.command("/start_weight_update")
+        try:
+            await self.endpoint.command("/finish_weight_update", {})
+        except EngineFault as fault:
+            if fault.is_silence:
+                raise
+            raise NeedsRestart(fault) from None
+
+    @contextlib.contextmanager
+    def _in_all_workers(self) -> Iterator[None]:
+        """vLLM 0.32 reports the first worker's failure, and leaves the others' replies queued.
+        Every later call then reads the reply to an earlier one."""
+        try:
+            yield
+        except EngineFault as fault:
+            if self.info.is_sharded and fault.status in _WORKER_ERRORS:
+                raise NeedsRestart(fault) from None
+            raise
 
     async def sleep(self, keeps_weights: bool) -> None:
         await self.endpoint.command(f"/sleep?level={1 if keeps_weights else 2}")

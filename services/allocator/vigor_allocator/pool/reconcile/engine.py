@@ -2,20 +2,36 @@
 another leader can take over at any point."""
 
 import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol, Self
+
+from msgspec.structs import replace
 
 from vigor_allocator.pool.engines.api import EngineApi
 from vigor_allocator.pool.engines.detect import api_for, detect
-from vigor_allocator.pool.engines.faults import CannotServe, EngineFault, EnginePaused, LoadFailed
+from vigor_allocator.pool.engines.faults import (
+    AwaitsRestart,
+    CannotServe,
+    EngineFault,
+    EnginePaused,
+    LoadFailed,
+    NeedsRestart,
+)
+from vigor_allocator.pool.engines.info import model_difference
 from vigor_allocator.pool.engines.loaded import (
     ASLEEP_PREFIX,
     LAUNCH_BASE,
     LAUNCH_LABEL,
+    RECEIVING_LABEL,
+    RESTART_LABEL,
+    UNTRUSTED_LABELS,
     UNVERIFIED_LABEL,
     LoadedWeights,
     version_in,
 )
 from vigor_allocator.pool.reconcile.canary import check_logprobs
+from vigor_allocator.pool.reconcile.folder_check import check_folder
 from vigor_allocator.pool.reconcile.leader import Leader
 from vigor_allocator.pool.shared.state import EngineRecord, LogprobCheck, PoolState, Weights
 
@@ -53,7 +69,12 @@ class ManagedEngine:
             if version_in(label := await api.label()) is not None:
                 return cls(leader, id, api, label)
         api = await detect(endpoint)
-        return cls(leader, id, api, await api.label())
+        # SGLang forgets its names at a reload.
+        if not api.info.names and record.info and record.info.root == api.info.root:
+            api.info = replace(api.info, names=record.info.names)
+        if (label := await api.label()) == RESTART_LABEL:
+            raise AwaitsRestart
+        return cls(leader, id, api, label)
 
     @property
     def record(self) -> EngineRecord:
@@ -97,6 +118,12 @@ class ManagedEngine:
         from `source` only if the engine does not have them already. It is not yet let back in:
         `PoolState.admit` does that.
         """
+        if self.label == RESTART_LABEL:
+            raise AwaitsRestart
+        if weights.model and (difference := model_difference(self.api.info, weights.model)):
+            raise CannotServe(
+                f"it has another model than the policy: {difference}. It stays out until a new run"
+            )
         await self.wake()
         if self.holds(weights) or self._came_with(weights):
             try:
@@ -119,13 +146,14 @@ class ManagedEngine:
 
     def _came_with(self, weights: Weights) -> bool:
         """Before any `PUT` there is nothing to load, and the engine's label has to do."""
-        if weights.origin == "put" or self.label == UNVERIFIED_LABEL:
+        if weights.origin == "put" or self.label in UNTRUSTED_LABELS:
             return False
         return (version_in(self.label) or 0) == weights.version
 
     async def _load(self, weights: Weights, source: WeightSource) -> None:
         if self.label is None:
             raise CannotServe("it has no /weight_info; start vLLM with VLLM_SERVER_DEV_MODE=1")
+        await self.check_folder(weights)
         previous = self._weights
         # An allocator that restarts with no record must not take a probe for a version.
         label = UNVERIFIED_LABEL if weights.is_probe else str(weights.version)
@@ -134,6 +162,8 @@ class ManagedEngine:
             await self.leader.confirm_leadership()
             await self.api.pause()
             await self.leader.confirm_leadership()
+            if self.label == RECEIVING_LABEL:
+                await self.api.close_update()
             for name in await self._loras():
                 await self.set_label(UNVERIFIED_LABEL)
                 await self.api.unload_lora(name)
@@ -148,9 +178,18 @@ class ManagedEngine:
                 await self.api.resume()
                 await self.leader.update_engine(self.id, is_verified=True)
                 self.base = previous.base
+            elif isinstance(fault, NeedsRestart):
+                await self._mark_unverified(RESTART_LABEL)
+                self.label = RESTART_LABEL  # Even if the engine did not take it.
             elif not fault.is_silence:
                 await self._mark_unverified()
             raise
+
+    async def check_folder(self, weights: Weights) -> bool:
+        """Raises `CannotServe` if their folder does not fit. Returns whether it is known to."""
+        policy = self.leader.state.policy
+        loaded = policy.path if self.holds(policy) else None
+        return await check_folder(weights, self.api.info, loaded)
 
     async def _verify(self, weights: Weights) -> None:
         """Checks the engine's LoRA adapter, logprobs and label, and records what it holds."""
@@ -174,13 +213,13 @@ class ManagedEngine:
             self.id, last_loaded=loaded, is_verified=True, fingerprint=None
         )
 
-    async def _mark_unverified(self) -> None:
+    async def _mark_unverified(self, label: str = UNVERIFIED_LABEL) -> None:
         """Marks the engine too, so that not even an allocator with no record will trust it."""
         await self.leader.update_engine(self.id, is_verified=False)
         if self.label is not None:
             await self.leader.confirm_leadership()
             with contextlib.suppress(EngineFault):
-                await self.set_label(UNVERIFIED_LABEL)
+                await self.set_label(label)
 
     async def take_fingerprint(self, token_ids: list[int] = _FINGERPRINT_TOKENS) -> None:
         """Records its present logprobs, so that `converge` can tell if it has these weights."""
@@ -199,16 +238,33 @@ class ManagedEngine:
             await self.set_label(UNVERIFIED_LABEL)
         await self.leader.confirm_leadership()
         await self.api.pause()
-        await self.api.sleep(keeps_weights)
-        await self.set_label(f"{ASLEEP_PREFIX}{self.label}")
+        await self._relabelled(
+            partial(self.api.sleep, keeps_weights), f"{ASLEEP_PREFIX}{self.label}"
+        )
 
     async def wake(self) -> None:
-        # Waking an SGLang server that is awake kills it.
         if self.label and self.is_asleep:
             await self.leader.confirm_leadership()
-            await self.api.wake()
-            await self.set_label(self.label.removeprefix(ASLEEP_PREFIX))
+            await self._relabelled(self.api.wake, self.label.removeprefix(ASLEEP_PREFIX))
             await self.api.resume()
+        elif self.leader.state.asleep and self._weights:
+            await self.api.resume()  # The last leader may have died before it did.
+
+    async def _relabelled(self, sleep_or_wake: Callable[[], Awaitable[None]], label: str) -> None:
+        """The call takes seconds, and goes on in the engine if this leader dies. A second one
+        kills SGLang, so there the label changes first, and the next leader does not repeat it."""
+        if self.api.may_sleep_or_wake_twice:
+            await sleep_or_wake()
+            await self.set_label(label)
+            return
+        before = self.label
+        await self.set_label(label)
+        try:
+            await sleep_or_wake()
+        except EngineFault as fault:
+            if before and not fault.is_silence:
+                await self.set_label(before)
+            raise
 
     async def set_label(self, label: str) -> None:
         await self.api.set_label(label)

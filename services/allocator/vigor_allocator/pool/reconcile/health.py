@@ -6,9 +6,11 @@ import logging
 import time
 
 from vigor_allocator.concurrency import stop
+from vigor_allocator.pool import runs
 from vigor_allocator.pool.backoff import backoff_s
 from vigor_allocator.pool.engines.detect import api_for
 from vigor_allocator.pool.engines.faults import CannotServe, EngineFault, EnginePaused
+from vigor_allocator.pool.engines.info import model_difference
 from vigor_allocator.pool.engines.loaded import ASLEEP_PREFIX, version_in
 from vigor_allocator.pool.reconcile.engine import ManagedEngine
 from vigor_allocator.pool.reconcile.leader import Leader
@@ -98,7 +100,7 @@ class HealthMonitor:
             if record and record.state not in ("joining", "out"):
                 if not await check_engine(self._leader, id):
                     pause_s = self._back_off(id)
-            elif record and _may_admit(self._leader.state):
+            elif record and _may_connect(self._leader.state):
                 pause_s = await self._try_to_bring_in(id, record)
             await asyncio.sleep(pause_s)
 
@@ -118,6 +120,9 @@ class HealthMonitor:
     async def _bring_in(self, engine: ManagedEngine) -> None:
         leader = self._leader
         await engine.record_identity()
+        await leader.update(_forget_policy_of_absent_model)
+        if leader.state.asleep:
+            raise CannotServe("it restarted or joined while the pool was asleep")
         if reason := leader.state.incompatibility(engine.id, engine.api.info):
             raise CannotServe(reason)
         await leader.update(lambda state: _adopt(state, version_in(engine.label)))
@@ -136,8 +141,21 @@ class HealthMonitor:
         return backoff_s(failures, _LONGEST_BACKOFF_S)
 
 
+def _may_connect(state: PoolState) -> bool:
+    return state.operation is None or state.operation.phase == "waiting"
+
+
 def _may_admit(state: PoolState) -> bool:
-    return not state.asleep and (state.operation is None or state.operation.phase == "waiting")
+    return not state.asleep and _may_connect(state)
+
+
+def _forget_policy_of_absent_model(state: PoolState) -> None:
+    """Redis outlives a deployment. Once every engine has come back with another model, and nothing
+    is using the policy, the pool starts again from the weights that they were started with."""
+    model, infos = state.policy.model, [x.info for x in state.engines.values() if x.info]
+    is_in_use = state.pins or state.operation or runs.status(state, time.time()) == "live"
+    if model and infos and not is_in_use and all(model_difference(info, model) for info in infos):
+        state.policy, state.asleep = Weights(), False
 
 
 def _has_no_history(state: PoolState) -> bool:

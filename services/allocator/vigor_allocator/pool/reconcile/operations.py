@@ -6,7 +6,7 @@ import contextlib
 from msgspec.structs import replace
 
 from vigor_allocator.pool.engines.faults import CannotServe, EngineFault
-from vigor_allocator.pool.engines.vocabulary import configured_vocab_size
+from vigor_allocator.pool.engines.model_files import configured_vocab_size
 from vigor_allocator.pool.reconcile.drained import DrainedEngines
 from vigor_allocator.pool.reconcile.engine import ManagedEngine
 from vigor_allocator.pool.reconcile.health import check_engine
@@ -76,7 +76,7 @@ async def _sleep(engines: DrainedEngines, operation: Operation) -> OperationOutc
 
     await asyncio.gather(*(sleep_one(x) for x in engines.connected.values() if not x.is_asleep))
     if engines.faults.keys() & engines.connected.keys():
-        failure = engines.failure(409, "an engine cannot sleep")
+        failure = engines.failure(409, "an engine cannot sleep", may_retry=True)
         await engines.restore_policy(engines.connected.values())
         return await _commit(engines, operation, policy, failure)
 

@@ -6,9 +6,10 @@ Engines that get a broadcast, or that the caller has updated, return together at
 """
 
 import asyncio
+import contextlib
 
 from vigor_allocator.concurrency import task_group, wait_at_most
-from vigor_allocator.pool.engines.faults import CannotServe, EngineFault
+from vigor_allocator.pool.engines.faults import CannotServe, EngineFault, KilledByLoad
 from vigor_allocator.pool.limits import ModelLimits
 from vigor_allocator.pool.reconcile.drained import DrainedEngines
 from vigor_allocator.pool.reconcile.engine import ManagedEngine, WeightSource
@@ -34,6 +35,8 @@ class Push:
         self._trial_is_over = asyncio.Event()
         self._risked: set[ManagedEngine] = set()
         """The engines that held the old policy when they tried the new one."""
+        self._is_unproven = False
+        """The folder is its run's first, and the allocator could not check it."""
 
     async def run(self, broadcast: Broadcast | None, is_resumed: bool) -> OperationOutcome | None:
         """Returns None if some engine took the weights, and otherwise the failure."""
@@ -78,7 +81,7 @@ class Push:
             return OperationOutcome(422, f"canary.token_ids: the canary {problem}")
         for group in broadcast.groups if broadcast else ():
             for id in group.engines:
-                if id not in infos or infos.pop(id).kind == "builtin":
+                if id not in infos or not infos.pop(id).takes_broadcast:
                     detail = f"broadcast: engine {id} cannot take part, or is named twice"
                     return engines.failure(409, detail)
         return None
@@ -113,7 +116,10 @@ class Push:
         at_risk = [x for x in waiting if x.holds(self._old)]
         # Where every load can be undone, one that has not failed at once is reason enough.
         can_undo = all(map(self._way_back, at_risk)) and not self._weights.is_probe
-        head_start_s = _HEAD_START_S if can_undo else None
+        if waiting and (self._old.path is None or self._old.run != self._weights.run):
+            with contextlib.suppress(CannotServe):  # Each engine will report that for itself.
+                self._is_unproven = not await waiting[0].check_folder(self._weights)
+        head_start_s = _HEAD_START_S if can_undo and not self._is_unproven else None
         async with task_group() as loads:
             for trial in filter(None, [nothing_to_lose, *([x] for x in at_risk[:_MOST_TRIALS])]):
                 if self._is_taken:
@@ -147,7 +153,11 @@ class Push:
                     await engine.take_fingerprint(self._weights.canary.token_ids)
             await engine.converge(self._weights, source)
         except EngineFault as fault:
-            self._engines.faults[engine.id] = fault
+            died = fault.cause == "unreachable" and engine.api.info.kind == "sglang"
+            is_killed = died and self._is_unproven and not self._is_taken
+            self._engines.faults[engine.id] = (
+                KilledByLoad(self._weights.path) if is_killed else fault
+            )
             return
 
         def change(state: PoolState) -> None:
@@ -164,7 +174,8 @@ class Push:
         damaged = [x for x in engines if x in self._risked and not x.holds(self._old)]
         self._risked.difference_update(engines)
         answering = [x for x in damaged if not faults[x.id].is_silence]
-        return all(await asyncio.gather(*(self._roll_back(x, faults[x.id]) for x in answering)))
+        may_go_on = await asyncio.gather(*(self._roll_back(x, faults[x.id]) for x in answering))
+        return all(may_go_on) and not any(fault.blames_weights for fault in faults.values())
 
     def _way_back(self, engine: ManagedEngine) -> WeightSource | None:
         if self._old.origin == "launch" and engine.api.info.root:

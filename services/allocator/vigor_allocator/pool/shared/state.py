@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from vigor_allocator.pool.engines.faults import EngineFault
 from vigor_allocator.pool.engines.info import EngineInfo, incompatibility
@@ -58,6 +59,8 @@ class Weights(msgspec.Struct):
     """The caller set the new label on some engines itself, so it has not updated the others."""
     request: str = ""
     """The hash of the `PUT`, to recognise a repeat."""
+    model: EngineInfo | None = None
+    """An engine that has taken this run's weights. No engine with another model is given them."""
 
 
 class EngineRecord(msgspec.Struct):
@@ -179,6 +182,8 @@ class PoolState(msgspec.Struct):
         if engine and engine.info and engine.holds(self.policy):
             reason = self.incompatibility(id, engine.info)
             engine.move("out" if reason else "ready", reason)
+            if self.policy.origin == "put" and not (reason or self.policy.model):
+                self.policy = replace(self.policy, model=engine.info)
 
     def take_out(self, id: str, fault: EngineFault) -> None:
         if not (engine := self.engines.get(id)):
