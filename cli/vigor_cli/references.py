@@ -78,11 +78,13 @@ def _sample(name: str, config: DataConfig) -> dict[int, VerifyItem]:
 def _reference_item(problem: DatasetProblem) -> VerifyItem | None:
     task, solutions = problem.task, problem.solutions()
     if task.type == "code":
-        solutions = [s if "```" in s else f"```python\n{s}\n```" for s in solutions]
+        solutions = [s if "```" in s else f"```{task.language}\n{s}\n```" for s in solutions]
     elif task.type == "math":
         # A solution is written for people: it need not use the marker that is asked of the model.
         task = task.model_copy(update={"format": "any"})
         solutions = list(filter(states_answer, solutions))
+    elif task.type == "gym":
+        solutions = [f"<answer>{gold}</answer>"] if (gold := task.entry.get("answer")) else []
     else:
         return None
     return VerifyItem(task=task, completions=solutions[:_SOLUTIONS_TRIED]) if solutions else None

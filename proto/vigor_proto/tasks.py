@@ -127,6 +127,20 @@ class CodeTask(_Tagged):
         return self.model_copy(update={"tests": stored})
 
 
+class GymTask(_Tagged):
+    """A problem of the reasoning-gym library, which that library's own scorer grades."""
+
+    type: Literal["gym"] = "gym"
+    dataset: Name
+    """The name under which the library registers it, such as `countdown`."""
+    entry: dict[str, Any]
+    """The item as the library made it, with its `question`, `answer` and `metadata`."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """The dataset's settings where they are not the defaults. A few scorers read them."""
+    partial_credit: bool = False
+    """Use a score below 1 as it is, and not as 0. Most scorers give 0.5 to `12` for `1`."""
+
+
 class CustomTask(_Tagged):
     type: Literal["custom"] = "custom"
     name: Name
@@ -166,7 +180,9 @@ class LengthTask(_Tagged):
         return self
 
 
-SingleTask = MathTask | ChoiceTask | CodeTask | CustomTask | JudgeTask | FormatTask | LengthTask
+SingleTask = (
+    MathTask | ChoiceTask | CodeTask | GymTask | CustomTask | JudgeTask | FormatTask | LengthTask
+)
 
 
 class RewardPart(Strict):

@@ -166,7 +166,7 @@ def test_a_program_has_no_secret_or_further_right_and_ends_with_its_worker(verif
     tests = {"style": "stdio", "cases": [{"input": "", "output": "the-expected-value"}]}
 
     def running():
-        return [p for p in verifier.programs() if p.info["name"] and is_main(p)]
+        return [p for p in verifier.programs() if is_main(p)]
 
     def is_main(process):
         return process.as_dict(["cmdline"])["cmdline"] == ["main"]

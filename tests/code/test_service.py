@@ -217,6 +217,8 @@ def test_run_code_queues_and_then_answers_504(verifier):
 
 
 def test_the_manuals_example(verifier, capsys):
-    for example in examples("docs/code-tasks.md", "python"):
-        exec(example.replace("http://127.0.0.1:8701", verifier.server.url), {})
-    assert capsys.readouterr().out == "[1.0, 0.5]\n"
+    in_python, in_cpp = examples("docs/code-tasks.md", "python")
+    has_compiler = bool(shutil.which("g++"))
+    script = in_python + in_cpp * has_compiler
+    exec(script.replace("http://127.0.0.1:8701", verifier.server.url), {})
+    assert capsys.readouterr().out == "[1.0, 0.5]\n" + "1.0\n" * has_compiler

@@ -263,8 +263,8 @@ REFUSED = {
     "countdown": ({"target": 14, "nums": [2, 3, 4]}, "reward function"),
     "tinyzero_countdown": (verl("Make 14.", {"target": 14, "numbers": [2, 7]}, "math"), "function"),
     "reasoning_gym": (
-        {"question": "Sort: b, a", "answer": "a, b", "metadata": {"source_dataset": "sorting"}},
-        "reward function",
+        {"question": "Sort: b, a", "answer": "a, b", "metadata": {"source_dataset": "puzzle24"}},
+        "puzzle24 is refused",
     ),
     "rlvr_ifeval": (
         {"messages": user("Shout."), "ground_truth": '{"func_name": "up"}', "dataset": "ifeval"},
@@ -275,6 +275,5 @@ REFUSED = {
     "skywork_several_golds": (verl(SUM, '["52", "53"]', "math"), "a list"),
     "verl_images": (verl("<image>Find x.", "52", "math") | {"images": [{"path": "a"}]}, "images"),
     "image_part": ({"prompt": user([{"type": "image"}]), "answer": "1"}, "image"),
-    "codeforces_checker": (READ["openr1_codeforces"].cells | {"generated_checker": "x"}, "checker"),
-    "codeforces_cpp": (READ["openr1_codeforces"].cells | {"language": "cpp"}, "only Python"),
+    "codeforces_java": (READ["openr1_codeforces"].cells | {"language": "java"}, "only Python"),
 }

@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("file", help="JSON Lines, JSON, CSV or Parquet, of completions and their answers or tests")
     add("--format", choices=get_args(AnswerFormat), help="how a math answer must be stated")
     add("--tolerance", type=float, help="the relative error allowed in a math answer")
+    add("--language", choices=("python", "cpp"), help="of programs; default: as each row says")
     add("--plugin", action="append", metavar="MODULE:FUNCTION", help="a custom reward; repeats")
     add("--reward", metavar="NAME", help="score every row with this function of a --plugin")
     add("--workers", type=int, help="processes for each type of task; default: one a core")
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         settings = Settings(**given("plugin", "workers"))
-        task = given("format", "tolerance")
+        task = given("format", "tolerance", "language")
         if args.reward:
             task |= {"type": "custom", "name": args.reward}
         columns = dict(pair.partition("=")[::2] for pair in args.column or [])

@@ -15,6 +15,7 @@ from vigor_proto.tasks import (
     CodeTask,
     CustomTask,
     FormatTask,
+    GymTask,
     JudgeTask,
     LengthTask,
     MathTask,
@@ -24,6 +25,7 @@ from vigor_proto.tasks import (
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.code.judge import CodeJudge
 from vigor_verifier.functions import FunctionGrader
+from vigor_verifier.gym.judge import GymJudge
 from vigor_verifier.judge.judge import Judge
 from vigor_verifier.math_judge import MathJudge
 from vigor_verifier.parts import weighted_sum
@@ -60,11 +62,18 @@ class Verifier:
         self._functions = FunctionGrader(settings, restarts.labels("custom"))
         self._judge = Judge(settings, registry)
         self.code = CodeJudge(settings, settings.workers, registry)
+        self._gym = GymJudge(settings.code_workers or settings.workers, settings.scratch_dir)
         self._items_at_once = 4 * max(settings.workers, settings.code_workers or 0)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with self._math.pool, self._functions.running(), self.code, self._judge.running():
+        async with (
+            self._math.pool,
+            self._functions.running(),
+            self.code,
+            self._gym,
+            self._judge.running(),
+        ):
             yield
 
     async def why_unready(self) -> str | None:
@@ -111,6 +120,8 @@ class Verifier:
                 return await self._math.judge(task, item)
             case CodeTask():
                 return await self.code.judge(task, item.completions, item.finish_reasons)
+            case GymTask():
+                return await self._gym.judge(task, item)
             case CustomTask():
                 return await self._functions.grade(task, item)
             case JudgeTask():

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from vigor_proto import CodeTask
 from vigor_proto.golds import UnusableGold, gold_answer
 from vigor_trainer.data import families
-from vigor_trainer.data.code_families import TESTS
+from vigor_trainer.data.code_families import TESTS, language_named
 from vigor_trainer.data.config import DataConfig
 from vigor_trainer.data.family import PASSAGES
 from vigor_trainer.data.problem import DatasetProblem
@@ -15,7 +16,7 @@ from vigor_trainer.data.rows import Cells, UnusableRow, first_filled, is_empty, 
 
 # `language` may also be the language of the statement, so only these names count.
 _OTHER_LANGUAGES = re.compile(
-    r"c|cpp|c\+\+|c#|csharp|java|javascript|js|typescript|go|golang|rs|rust|ruby|rb|php|swift"
+    r"c|c#|csharp|java|javascript|js|typescript|go|golang|rs|rust|ruby|rb|php|swift"
     r"|kotlin|scala|perl|lua|julia|jl|haskell|bash|sql"
 )
 _MEDIA_FILE = re.compile(r"(?i)\.(png|jpe?g|gif|webp|svg|bmp|wav|mp3|flac|mp4)\Z|\Adata:image/")
@@ -82,7 +83,7 @@ _CHECKER = ColumnKind(
     "a checker of outputs",
     re.compile(r"(\w+_)?checker|special_judge(_code)?|spj"),
     lambda cell: str(cell).lower() not in ("false", "0", "none"),
-    "comparing outputs would refuse right programs, so train without such rows",
+    "give it as a `checker` that defines check(input, expected, output)",
 )
 _SETUP = ColumnKind(
     "code that the tests need",
@@ -137,17 +138,26 @@ def check_row(cells: Cells, problem: DatasetProblem, config: DataConfig) -> None
                 raise UnusableRow(message)
             problem.remarks.append(f"but {message}")
     if problem.task.type == "code":
-        _check_language(cells, text)
+        _check_language(cells, problem.task, text)
     elif problem.task.type != "custom" and problem.family is not families.OWN_TASK:
         _check_question(problem, text)
 
 
-def _check_language(cells: Cells, prompt: str) -> None:
+def _check_language(cells: Cells, task: CodeTask, prompt: str) -> None:
     language = str(cells.get("programming_language") or cells.get("language")).lower()
     if _OTHER_LANGUAGES.fullmatch(language):
-        raise UnusableRow(f"a problem in {language}, and only Python is judged")
+        raise UnusableRow(f"a problem in {language}, and only Python and C++ are judged")
+    asked = language_named(language) or language_asked_for(prompt)
+    if asked not in (None, task.language):
+        raise UnusableRow(f"a problem in {asked}, while the task's language is {task.language}")
+    if task.language == "cpp" and task.tests.style in ("call", "assert"):
+        raise UnusableRow("C++ with tests that call a function; only stdio tests can judge it")
+
+
+def language_asked_for(prompt: str) -> str | None:
     if "```cpp" in prompt and "python" not in prompt.lower():
-        raise UnusableRow("a prompt that asks for C++, and only Python is judged")
+        return "cpp"
+    return "python" if "```python" in prompt and "```cpp" not in prompt else None
 
 
 def _check_question(problem: DatasetProblem, prompt: str) -> None:
@@ -206,11 +216,11 @@ def _is_used_by_tests(
         return is_read or "tests" in config.columns
     if task.type != "code":
         return True
+    if kind is _CHECKER:
+        return task.tests.style == "stdio" and task.tests.checker is not None
     if kind is _FUNCTION:
         return task.tests.style != "stdio"
-    if kind is _SETUP:
-        return task.tests.style != "assert" or column in ("test_imports", "test_setup_code")
-    return False
+    return task.tests.style != "assert" or column in ("test_imports", "test_setup_code")
 
 
 def _gives_no_other_gold(cell: Any, answer: str) -> bool:

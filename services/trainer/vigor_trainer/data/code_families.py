@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from vigor_trainer.data.code_tests import (
+    DEFINES_CHECK,
     USUAL_IMPORTS,
     Tests,
     check_tests,
@@ -16,7 +17,6 @@ from vigor_trainer.data.family import BareQuestion, RowPrompt, TaskFields, as_qu
 from vigor_trainer.data.rows import Cells, UnusableRow, first_filled, structured, table
 
 TESTS = ("tests", "input_output", "test", "test_cases", "unit_tests")
-_CODE_CONTESTS_PYTHON_3 = 3
 
 
 def usual_tests(cells: Cells) -> TaskFields:
@@ -30,6 +30,8 @@ def usual_tests(cells: Cells) -> TaskFields:
     is_inferred = "style" not in table(given)
     if is_inferred and tests["style"] == "stdio" and _only_defines(starter_code or ""):
         raise UnusableRow("starter code that defines a function, and tests that do not name it")
+    if tests["style"] == "stdio" and DEFINES_CHECK.search(str(cells.get("checker"))):
+        tests["checker"] = cells["checker"]
     return code_task(_with_setup(tests, cells))
 
 
@@ -102,45 +104,6 @@ def livecodebench(cells: Cells) -> TaskFields:
     return code_task(read_tests(cases, function, cells.get("starter_code") or ""))
 
 
-def code_contests(cells: Cells) -> TaskFields:
-    if cells.get("input_file") or cells.get("output_file"):
-        raise UnusableRow("a problem that uses files, and the tests feed standard input")
-    groups = [table(cells.get(f"{kind}_tests")) for kind in ("public", "private", "generated")]
-    streams = {key: [s for g in groups for s in g.get(key, [])] for key in ("input", "output")}
-    return code_task(read_tests(streams))
-
-
-def code_contests_solutions(cells: Cells) -> list[str]:
-    given = table(cells.get("solutions"))
-    pairs = zip(given.get("language", []), given.get("solution", []), strict=False)
-    return [source for language, source in pairs if language == _CODE_CONTESTS_PYTHON_3]
-
-
-def codeforces(cells: Cells) -> TaskFields:
-    if cells.get("generated_checker"):
-        raise UnusableRow("a problem with several right outputs, which needs its checker")
-    if cells.get("interaction_format") or (cells.get("input_mode") or "stdio") != "stdio":
-        raise UnusableRow("a problem that is interactive or uses files")
-    return code_task(read_tests(cells["official_tests"] or []))
-
-
-def codeforces_prompt(cells: Cells) -> RowPrompt | None:
-    if cells.get("prompt") or not cells.get("description"):
-        return as_question(cells)
-    examples = [
-        f"Input:\n{example['input'].rstrip()}\nOutput:\n{example['output'].rstrip()}"
-        for example in structured(cells.get("examples") or [])
-    ]
-    sections = {
-        "Input": cells.get("input_format"),
-        "Output": cells.get("output_format"),
-        "Examples": "\n\n".join(examples),
-        "Note": cells.get("note"),
-    }
-    titled = [f"## {title}\n{text}" for title, text in sections.items() if text]
-    return BareQuestion("\n\n".join([cells["description"], *titled]))
-
-
 def kodcode_prompt(cells: Cells) -> RowPrompt | None:
     """Its questions do not name the functions that its tests import."""
     functions = structured(cells["test_info"] or [])
@@ -148,6 +111,13 @@ def kodcode_prompt(cells: Cells) -> RowPrompt | None:
     return BareQuestion(cells["question"], declared) if cells["question"] else None
 
 
-def require_python(language: Any) -> None:
-    if language and not str(language).lower().startswith("py"):
-        raise UnusableRow(f"a problem in {str(language)[:20]}, and only Python is judged")
+def language_named(name: Any) -> str | None:
+    """The task's `language`, if the name is that of one."""
+    name = str(name).lower()
+    return "python" if name.startswith("py") else "cpp" if name.startswith(("cpp", "c++")) else None
+
+
+def in_language(task: TaskFields, name: Any) -> TaskFields:
+    if name and not language_named(name):
+        raise UnusableRow(f"a problem in {str(name)[:20]}, and only Python and C++ are judged")
+    return task | {"language": language_named(name)} if name else task

@@ -29,7 +29,7 @@ from typing import *
 from builtins import pow
 from collections import Counter, OrderedDict
 """
-_DEFINES_CHECK = re.compile(r"(?m)^def check\(")
+DEFINES_CHECK = re.compile(r"(?m)^def check\(")
 _CHECKS_SOMETHING = re.compile(r"\bassert|\braises?\b")
 _SOURCE = re.compile(r"\bassert[ (A-Z]|\bdef \w+\(")
 # Parsing every suite would take longer than all the rest of loading.
@@ -104,10 +104,10 @@ def source_tests(cases: list[str], setup: str = "") -> Tests:
     """Each case is an assert, a script of asserts, or a pytest or unittest suite."""
     if not any(map(_CHECKS_SOMETHING.search, [setup, *cases])):
         raise UnusableRow("tests that assert nothing")
-    if any(_DEFINES_CHECK.search(case) and case.count("check(") == 1 for case in cases):
+    if any(DEFINES_CHECK.search(case) and case.count("check(") == 1 for case in cases):
         raise UnusableRow("tests that define `check`, and no entry_point to call it with")
     if cases and _MAY_BE_ANOTHER_LANGUAGE.search(cases[0]) and not _is_python(cases[0]):
-        raise UnusableRow("tests that are not Python, and only Python is judged")
+        raise UnusableRow("assert-style tests that are not Python")
     return {"style": "assert", "setup": setup, "cases": cases}
 
 
@@ -122,7 +122,7 @@ def _is_python(source: str) -> bool:
 
 def check_tests(source: str, entry_point: str | None) -> Tests:
     """HumanEval's form, whose source only defines `check(candidate)`."""
-    if not (entry_point and _DEFINES_CHECK.search(source)):
+    if not (entry_point and DEFINES_CHECK.search(source)):
         return source_tests([source])
     return {"style": "assert", "setup": source, "cases": [f"check({entry_point})"]}
 

@@ -18,13 +18,18 @@ from pydantic import (
 
 from vigor_proto.base import Strict
 from vigor_proto.errors import describe_faults, field_faults
-from vigor_proto.tasks import CodeTask, CustomTask, MathTask
+from vigor_proto.tasks import CodeTask, CustomTask, GymTask, MathTask, StdioTests
 from vigor_trainer.data.rows import column_name
 
-HUB_PREFIX = "hf:"
+HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
+TEST_SETTINGS = ("ignore_case", "ignore_spacing", "checker")
+"""The keys of `task` that belong to its `stdio` tests."""
 TEMPLATE_FIELD = re.compile(r"\{(\w+)\}")
+MAX_ROWS = 10_000_000
 MAX_SOURCES = 1024
 _MOST_WEIGHT = 1e12
+# reasoning-gym seeds a problem with `seed` plus its place, so near seeds give the same problems.
+_HELD_OUT_SEEDS, _HELD_OUT_SIZE = 10**9, 200
 # A name becomes part of prompt ids, and of the names of metrics.
 _SOURCE_NAME = re.compile(r"\w[\w.+ -]{0,63}")
 
@@ -52,6 +57,8 @@ class _ReadingConfig(Strict):
     """Longer prompts are left out, and reported. Default: what fits the model's context."""
     task: dict[str, Any] = {}
     """Settings for every row's task, such as `format`, `scoring`, or a custom `type` and `name`."""
+    gym: dict[str, Any] = {}
+    """For `gym:NAME`: `size` (2,000, or 200 if held out), `seed`, and the dataset's settings."""
     keep_repeats: bool = False
     """Keep rows whose prompt and task repeat an earlier row's."""
     encoding: str | None = None
@@ -76,10 +83,25 @@ class _ReadingConfig(Strict):
         # A file may hold math and code, and each kind takes its own settings.
         own = MathTask.model_fields.keys() - (set() if task.get("type") == "math" else {"type"})
         for_math = {key: task[key] for key in task.keys() & own}
-        for_code = {key: task[key] for key in task.keys() - for_math.keys()}
+        for_tests = {key: task[key] for key in task.keys() & TEST_SETTINGS}
+        for_gym = {key: task[key] for key in task.keys() & {"partial_credit"}}
+        for_code = {key: task[key] for key in task.keys() - {*for_math, *for_tests, *for_gym}}
+        StdioTests.model_validate({"cases": [], **for_tests})
+        GymTask.model_validate({"dataset": "any", "entry": {}, **for_gym})
         MathTask.model_validate({"answer": "", **for_math})
         CodeTask.model_validate({"tests": {"style": "assert", "cases": []}, **for_code})
         return task
+
+    @field_validator("gym")
+    @classmethod
+    def _fits_a_generator(cls, gym: dict[str, Any]) -> dict[str, Any]:
+        for key, least, most in (("size", 1, MAX_ROWS), ("seed", 0, 2**31)):
+            if key in gym and not (type(gym[key]) is int and least <= gym[key] <= most):
+                raise ValueError(f"{key} must be a whole number from {least} to {most:,}")
+        return gym
+
+    def gym_dataset_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.gym.items() if key not in ("size", "seed")}
 
     def named_columns(self) -> set[str]:
         """The columns that `template` or `columns` puts to use."""
@@ -137,8 +159,8 @@ class DataConfig(_ReadingConfig):
 
     train: str | list[str | SourceConfig]
     """One source or a list. A source is a JSON Lines, JSON, CSV or Parquet file, the folder of a
-    saved dataset, or `hf:NAME[:CONFIG]:SPLIT`. As a `[[data.train]]` table it has a `path`, and may
-    have a `name`, a `weight`, and its own value for any key of `[data]` but `train` and `eval`."""
+    saved dataset, `hf:NAME[:CONFIG]:SPLIT` or `gym:NAME`. As a `[[data.train]]` table it has a
+    `path`, and may have a `name`, a `weight`, and its own value for any other key here."""
     eval: str | dict[str, str] | list[str | SourceConfig] | None = None
     """Held-out rows: one source, a table of named ones, or `[[data.eval]]` tables. A set with the
     name of a training source is read with that source's keys."""
@@ -191,12 +213,14 @@ class DataConfig(_ReadingConfig):
             paths = {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
             named = {name: _as_table(path) for name, path in paths.items()}
         trained = {source.name: source.config for source in self.train_sources}
-        return {
-            name: DataSource(
-                name, table.path, trained.get(name, self).model_copy(update=table.own_settings())
-            )
-            for name, table in named.items()
-        }
+        sets = {}
+        for name, table in named.items():
+            config = trained.get(name, self)
+            seed = config.gym.get("seed", 0) + _HELD_OUT_SEEDS
+            gym = config.gym | {"seed": seed, "size": _HELD_OUT_SIZE} | table.gym
+            own = table.own_settings() | {"gym": gym}
+            sets[name] = DataSource(name, table.path, config.model_copy(update=own))
+        return sets
 
     def relative_to(self, folder: Path) -> Self:
         """With absolute paths: each is sought in `folder`, and then in the working directory."""
@@ -217,7 +241,7 @@ class DataConfig(_ReadingConfig):
 
 
 def is_a_path(source: str) -> bool:
-    return not source.startswith(HUB_PREFIX)
+    return not source.startswith((HUB_PREFIX, GYM_PREFIX))
 
 
 def _as_table(entry: str | SourceConfig) -> SourceConfig:

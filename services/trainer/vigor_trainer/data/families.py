@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vigor_proto.golds import gold_answer, states_answer
-from vigor_trainer.data import choices
+from vigor_proto.gym import why_refused
+from vigor_trainer.data import choices, contests
 from vigor_trainer.data import code_families as code
 from vigor_trainer.data.code_tests import code_task, looks_like_tests, read_tests
 from vigor_trainer.data.family import (
@@ -125,8 +126,7 @@ def _verification_info(cells: Cells) -> TaskFields:
         if "math" not in kind:
             raise UnusableRow(f"a row for the verifier {kind[:40]!r}; {_NEEDS_A_FUNCTION}")
         return _math(given["ground_truth"])
-    code.require_python(given.get("language"))
-    return code_task(read_tests(given))
+    return code.in_language(code_task(read_tests(given)), given.get("language"))
 
 
 def _numina(cells: Cells) -> TaskFields:
@@ -155,8 +155,24 @@ def _refusal(why: str) -> Callable[[Cells], NoReturn]:
     return refuse
 
 
-def _is_reasoning_gym(cells: Cells) -> bool:
-    return any("source_dataset" in table(cells.get(name)) for name in ("metadata", "extra_info"))
+def _gym_metadata(cells: Cells) -> dict[str, Any] | None:
+    found = (table(cells.get(name)) for name in ("metadata", "extra_info"))
+    return next((metadata for metadata in found if "source_dataset" in metadata), None)
+
+
+def _reasoning_gym(cells: Cells) -> TaskFields:
+    metadata = _gym_metadata(cells) or {}
+    if refusal := why_refused(metadata["source_dataset"]):
+        raise UnusableRow(refusal)
+    # Without its place, a problem that was generated twice is seen to be a repeat.
+    metadata.pop("source_index", None)
+    answer = cells["answer"]
+    entry = {
+        "question": cells.get("question"),
+        "answer": None if answer in (None, "") or answer != answer else str(answer),
+        "metadata": metadata,
+    }
+    return {"type": "gym", "dataset": metadata["source_dataset"], "entry": entry}
 
 
 def _filled(*names: str) -> Callable[[Cells], Any]:
@@ -191,17 +207,18 @@ VERL = DatasetFamily(
 
 FAMILIES = (
     OWN_TASK,
+    DatasetFamily(
+        "reasoning-gym",
+        ("metadata|extra_info", "answer"),
+        _reasoning_gym,
+        as_question,
+        when=_gym_metadata,
+    ),
     # These have a gold, but comparing a reply with it would pay for wrong replies.
     DatasetFamily(
         "Countdown",
         ("target", "nums|numbers"),
         _refusal("a Countdown puzzle, whose answer must use the given numbers"),
-    ),
-    DatasetFamily(
-        "reasoning-gym",
-        ("metadata|extra_info", "answer"),
-        _refusal("a reasoning-gym row, which only its own generator can score"),
-        when=_is_reasoning_gym,
     ),
     DatasetFamily(
         "IFEval",
@@ -267,11 +284,13 @@ FAMILIES = (
     DatasetFamily(
         "CodeContests",
         ("public_tests", "private_tests"),
-        code.code_contests,
-        solution=code.code_contests_solutions,
+        contests.code_contests,
+        solution=contests.code_contests_solutions,
         known=("generated_tests",),
     ),
-    DatasetFamily("Codeforces", ("official_tests",), code.codeforces, code.codeforces_prompt),
+    DatasetFamily(
+        "Codeforces", ("official_tests",), contests.codeforces, contests.codeforces_prompt
+    ),
     DatasetFamily(
         "KodCode", ("test_info", "test", "question"), code.usual_tests, code.kodcode_prompt
     ),

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from vigor_proto import ChoiceTask, CodeTask, CustomTask, MathTask
+from vigor_proto import ChoiceTask, CodeTask, CustomTask, GymTask, MathTask
 from vigor_proto.errors import describe_faults, field_faults
 from vigor_proto.golds import UnusableGold, gold_answer
 from vigor_proto.tasks import VerifiedTask
 from vigor_trainer.data import choices, families
-from vigor_trainer.data.checks import check_row
-from vigor_trainer.data.code_families import TESTS
-from vigor_trainer.data.config import TEMPLATE_FIELD, DataConfig
+from vigor_trainer.data.checks import check_row, language_asked_for
+from vigor_trainer.data.code_families import TESTS, language_named
+from vigor_trainer.data.config import TEMPLATE_FIELD, TEST_SETTINGS, DataConfig
 from vigor_trainer.data.family import (
     PROMPTS,
     QUESTIONS,
@@ -38,7 +38,12 @@ from vigor_trainer.data.rows import (
 )
 
 _TASK: TypeAdapter[VerifiedTask] = TypeAdapter(VerifiedTask)
-_KINDS: dict[str, type[BaseModel]] = {"choice": ChoiceTask, "code": CodeTask, "custom": CustomTask}
+_KINDS: dict[str, type[BaseModel]] = {
+    "choice": ChoiceTask,
+    "code": CodeTask,
+    "gym": GymTask,
+    "custom": CustomTask,
+}
 _GROUPED = r"[1-9]\d{0,2}([. \u00a0\u202f]\d{3})+"
 _HAS_LOCAL_MARKS = re.compile(rf"-?((\d+|{_GROUPED}),\d+|[1-9]\d{{0,2}}(\.\d{{3}})+)")
 _TOTAL = re.compile(r"(?i)\s*(grand |sub)?totals?:?\s*")
@@ -101,6 +106,8 @@ def _read(given: Cells, config: DataConfig, written: Cells) -> DatasetProblem:
         task = choices.choice_task(task_cells, config.first_option)
     else:
         task = family.task(task_cells)
+    if task.get("type") == "code" and "language" not in task and _is_in_cpp(task_cells):
+        task["language"] = "cpp"
     problem = DatasetProblem("", _validated(task, config), family, task_cells)
     problem.originals = written, given, mapped
 
@@ -154,13 +161,25 @@ def _mapped_family(cells: Cells, mapped: Cells) -> tuple[DatasetFamily, Cells] |
     return None
 
 
+def _is_in_cpp(cells: Cells) -> bool:
+    if named := language_named(cells.get("programming_language") or cells.get("language")):
+        return named == "cpp"
+    prompt = cells.get(first_filled(cells, PROMPTS + QUESTIONS) or "")
+    return language_asked_for(str(prompt)) == "cpp"
+
+
 def _validated(task: TaskFields, config: DataConfig) -> VerifiedTask:
+    if task.get("type") == "gym" and (generated_with := config.gym_dataset_settings()):
+        task = {"settings": generated_with} | task
     if config.task:
         # In a file of math and code, each kind takes its own settings.
         own = _KINDS.get(task.get("type", ""), MathTask).model_fields
         settings = {key: value for key, value in config.task.items() if key in own}
-        if task.get("type") == "choice":
+        if task.get("type") in ("choice", "gym"):
             settings.pop("type", None)
+        for_tests = {key: config.task[key] for key in TEST_SETTINGS if key in config.task}
+        if for_tests and table(task.get("tests")).get("style") == "stdio":
+            settings["tests"] = task["tests"] | for_tests
         task = task | settings
     return _TASK.validate_python(task)
 

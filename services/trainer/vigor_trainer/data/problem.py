@@ -27,7 +27,7 @@ class DatasetProblem:
         return {name: cell for cells in self.originals for name, cell in cells.items()}
 
     def solutions(self) -> list[str]:
-        """The row's reference solutions."""
+        """The row's reference solutions; for code, those in the task's language."""
         try:
             found = self.family.solution(self.cells)
             if isinstance(found, str) and found.startswith(('["', "['")):
@@ -35,4 +35,7 @@ class DatasetProblem:
         except (UnusableRow, KeyError, TypeError):
             return []
         texts = found if isinstance(found, list) else [found]
-        return [text for text in texts if isinstance(text, str) and text.strip()]
+        texts = [text for text in texts if isinstance(text, str) and text.strip()]
+        if self.task.type != "code":
+            return texts
+        return [text for text in texts if ("#include" in text) == (self.task.language == "cpp")]

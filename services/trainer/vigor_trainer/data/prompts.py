@@ -16,6 +16,7 @@ from vigor_trainer.data.messages import (
 from vigor_trainer.data.problem import DatasetProblem
 from vigor_trainer.data.rows import Cells, first_filled
 
+_USE_STREAMS = "Read standard input, and write to standard output."
 _HOW_TO_ANSWER = {
     "boxed": "Put your final answer in \\boxed{}.",
     "hash": "End with #### and your final answer.",
@@ -36,6 +37,8 @@ def complete_prompt(
         text = _with_passage(prompt.text, problem.cells, config)
         if task.type == "code" and (request := _interface(task, prompt)):
             text += f"\n\n{request}"
+        elif task.type == "gym" and not _has_instruction(text, config):
+            text += f"\n\n{_HOW_TO_ANSWER['answer_tags']}"
         elif (
             task.type == "math" and prompt.needs_instruction and not _has_instruction(text, config)
         ):
@@ -61,6 +64,9 @@ def _has_instruction(text: str, config: DataConfig) -> bool:
 
 def _interface(task: CodeTask, question: BareQuestion) -> str:
     """What the tests assume of a solution, which a bare problem statement leaves out."""
+    if task.language == "cpp":
+        request = "Answer with C++ code in a ```cpp block."
+        return "" if "```cpp" in question.text else f"{request} {_USE_STREAMS}"
     request = "Answer with Python code in a ```python block."
     tests, starter_code = task.tests, question.starter_code.strip()
     if "```python" in question.text:
@@ -79,7 +85,7 @@ def _interface(task: CodeTask, question: BareQuestion) -> str:
         example = re.search(r"(?:self\.)?assert.*", tests.cases[0])
         shown = example[0] if example and tests.cases[0].count("assert") > 1 else tests.cases[0]
         return f"{request} It must pass tests such as:\n{shown}"
-    return f"{request} Read standard input, and write to standard output."
+    return f"{request} {_USE_STREAMS}"
 
 
 def _with_options(prompt: str | Messages, task: ChoiceTask, config: DataConfig) -> str | Messages:

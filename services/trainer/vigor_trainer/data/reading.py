@@ -19,7 +19,7 @@ class SourceReader:
 
     def __init__(self, name: str, config: DataConfig) -> None:
         self.name, self._config = name, config
-        self.source = Source(name, key_columns(config), config.encoding)
+        self.source = Source(name, key_columns(config), config.encoding, config.gym)
         self._rows: defaultdict[str, list[int]] = defaultdict(list)
 
     def problems(self) -> Iterator[tuple[int, int, DatasetProblem | None]]:

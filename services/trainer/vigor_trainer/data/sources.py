@@ -1,21 +1,21 @@
-"""Reads rows from files and from Hugging Face datasets."""
+"""Reads rows from files, from Hugging Face datasets and from reasoning-gym."""
 
 import csv
 import gzip
 import io
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, cast
 
 from vigor_proto import VigorError
 from vigor_proto.errors import first_line
-from vigor_trainer.data.config import HUB_PREFIX
+from vigor_trainer.data.config import GYM_PREFIX, HUB_PREFIX, MAX_ROWS
+from vigor_trainer.data.gym_source import DEFAULT_SIZE, gym_rows
 from vigor_trainer.data.rows import SourceRow, UnusableRow, column_name, parse_json
 
-MAX_ROWS = 10_000_000
 MAX_ROW_CHARS = 512 * 2**20
 MAX_DOCUMENT_CHARS = 2 * 2**30
 _LINES_ABOVE_HEADER = 20
@@ -24,7 +24,14 @@ _LINES_ABOVE_HEADER = 20
 class Source:
     """The rows of a file or dataset. A CSV file's header is the first line with a `key_column`."""
 
-    def __init__(self, name: str, key_columns: Collection[str], encoding: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        key_columns: Collection[str],
+        encoding: str | None,
+        gym: Mapping[str, Any] = {},
+    ) -> None:
+        self._gym = gym
         self._name, self._key_columns, self._encoding = name, key_columns, encoding
         self._rows_read = 0
         self._row_count = 0
@@ -56,6 +63,10 @@ class Source:
         return self._text_file.tell() / max(1, Path(self._name).stat().st_size)
 
     def _read(self) -> Iterator[SourceRow]:
+        if self._name.startswith(GYM_PREFIX):
+            self._row_count = self._gym.get("size", DEFAULT_SIZE)
+            yield from _numbered(gym_rows(self._name.removeprefix(GYM_PREFIX), self._gym))
+            return
         path = Path(self._name)
         if self._name.startswith(HUB_PREFIX) or path.is_dir():
             dataset = _hugging_face(self._name)

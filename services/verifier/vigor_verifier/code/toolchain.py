@@ -27,6 +27,7 @@ STANDARD = "-std=gnu++20"
 _FLAGS = (STANDARD, "-O2", "-DONLINE_JUDGE", "-pthread", "-w", "-fmax-errors=1")
 _STDIN, _STDOUT = "/proc/self/fd/0", "/proc/self/fd/1"
 _PRECOMPILED = "#include <bits/stdc++.h>\n"
+_LIBRARIES = ("libc.so.6", "libstdc++.so", "libgcc_s.so.1", "libgcc.a", "crt1.o")
 _TIMEOUT_S = 300
 # Some builds of Python lack these constants.
 _F_ADD_SEALS, _ALL_SEALS = 1033, 0b1111
@@ -74,10 +75,9 @@ class _Driver:
         linker = (_installed((await self._ask("-print-prog-name=ld")).strip()), *linking)
         listing = await self._ask("-E", "-v", "-xc++", "-", "-o", os.devnull)
         headers = listing.split("<...> search starts here:")[1].split("End of search list")[0]
-        libraries = [
-            str(Path((await self._ask(f"-print-file-name={name}")).strip()).resolve().parent)
-            for name in ("libc.so.6", "libstdc++.so", "libgcc_s.so.1", "libgcc.a", "crt1.o")
-        ]
+        found = [Path((await self._ask(f"-print-file-name={name}")).strip()) for name in _LIBRARIES]
+        # For a file that it lacks, g++ prints the bare name, whose folder would be the service's.
+        libraries = [str(file.resolve().parent) for file in found if file.is_absolute()]
         tools = [compiler[0], assembler[0], linker[0]]
         library_paths = tuple(dict.fromkeys(libraries))
         tool_paths = (*tools, *map(str.strip, headers.strip().splitlines()), *library_paths)

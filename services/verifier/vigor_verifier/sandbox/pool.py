@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -132,6 +133,9 @@ def _spawn(channel: int, folder: str, preload: str) -> "subprocess.Popen[bytes]"
     packages = site.getsitepackages()
     if site.ENABLE_USER_SITE:
         packages.insert(0, site.getusersitepackages())
+    for spec in map(find_spec, preload.split()):
+        # A package on PYTHONPATH, or one that a `.pth` file adds, is in none of those.
+        packages += [str(Path(spec.origin).parents[1])] if spec and spec.origin else []
     root = Path(__file__).parents[2]
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return subprocess.Popen(
@@ -248,7 +252,7 @@ class SandboxPool:
     def __init__(
         self, size: int, scratch_root: Path | None, registry: CollectorRegistry, preload: str = ""
     ) -> None:
-        """`preload` names modules that each worker imports before it forks."""
+        """`preload` names packages that each worker imports before it forks."""
         self.refusal: str | None = "the sandbox has not started"
         """Why no program can run here, if none can."""
         self.cannot_work = False
