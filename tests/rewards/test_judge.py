@@ -165,3 +165,10 @@ def test_an_outage_of_the_second_opinion_is_not_a_zero(verifier, judge):
     judge.answer = lambda _: (400, "no", {})
     item = math_item("6", r"\boxed{6}", r"\boxed{61}", second_opinion=True)
     assert verifier.rewards(item) == [1, None]
+
+
+def test_only_a_hosted_judge_is_reached_through_a_proxy(monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://proxy.example:3128")
+    monkeypatch.setenv("no_proxy", "near.example")
+    urls = ("https://far.example/v1", "https://near.example/v1", "http://far.example/v1")
+    assert list(map(server._proxy_for, urls)) == ["http://proxy.example:3128", None, None]

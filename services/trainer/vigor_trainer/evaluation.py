@@ -17,6 +17,7 @@ from vigor_trainer.connection import Watch, wait_for_engines
 from vigor_trainer.data import Dataset, until_end_of_turn
 from vigor_trainer.display import Display, scores_text
 from vigor_trainer.inputs import Inputs
+from vigor_trainer.rewards import task_of
 from vigor_trainer.store.files import writing
 
 # Enough to keep a large pool busy, and far below the allocator's limits.
@@ -30,6 +31,7 @@ class Scored:
     id: str
     prompt_token_ids: Sequence[int]
     rewards: list[float]
+    correctness: list[float]
     completions: list[str]
     """Empty unless they were asked for."""
     error: str | None
@@ -50,8 +52,12 @@ class Evaluator:
         self._keep_completions = keep_completions
         self._names, self._sets = list(sets), list(sets.values())
         self._prompts = [
-            Prompt(id=f"{place}/{example.id}", token_ids=example.token_ids, task=example.task)
-            for place, dataset in enumerate(sets.values())
+            Prompt(
+                id=f"{place}/{example.id}",
+                token_ids=example.token_ids,
+                task=task_of(config, example, name),
+            )
+            for place, (name, dataset) in enumerate(sets.items())
             for example in dataset.examples[: config.eval.max_prompts]
         ]
 
@@ -68,16 +74,21 @@ class Evaluator:
         return {name: self._served(name, sets[name]) for name in self._names}
 
     def metrics(self, groups: Mapping[str, Sequence[Scored]]) -> dict[str, Any]:
-        """`eval`, and `eval_reward`, in which every set counts equally."""
+        """`eval`, and `eval_reward`, in which every set counts equally.
+
+        mean@k and pass@k go by the part `correct`. A set whose reward holds more has `reward` too.
+        """
         k, threshold = self._config.eval.samples, self._config.batch.success_threshold
-        sets = {}
+        sets, rewards = {}, []
         for name, scored in groups.items():
-            rewards = [prompt.rewards for prompt in scored]
+            rewards.append(fmean(fmean(prompt.rewards) for prompt in scored))
             sets[name] = {
-                f"mean@{k}": fmean(map(fmean, rewards)),
-                f"pass@{k}": fmean(max(samples) >= threshold for samples in rewards),
+                f"mean@{k}": fmean(fmean(prompt.correctness) for prompt in scored),
+                f"pass@{k}": fmean(max(prompt.correctness) >= threshold for prompt in scored),
             }
-        return {"eval_reward": fmean(scores[f"mean@{k}"] for scores in sets.values()), "eval": sets}
+            if any(prompt.rewards != prompt.correctness for prompt in scored):
+                sets[name]["reward"] = rewards[-1]
+        return {"eval_reward": fmean(rewards), "eval": sets}
 
     def _run(self, batch: Batch) -> dict[str, Scored]:
         """Streamed, so that only one group's tokens are in memory at a time."""
@@ -91,6 +102,7 @@ class Evaluator:
             id=prompt.id.partition("/")[2],
             prompt_token_ids=prompt.token_ids or [],
             rewards=[rollout.reward for rollout in group.rollouts],
+            correctness=[rollout.correctness for rollout in group.rollouts],
             completions=[rollout.text for rollout in group.rollouts if self._keep_completions],
             error=str(group.error) if group.outcome == "error" else None,
         )
@@ -154,10 +166,12 @@ def evaluate_once(
         else f"{name}\n{scores_text(scores['eval'])}"
     )
     if output:
-        _write_completions(output, scored, inputs.tokenizer)
+        _write_completions(output, scored, inputs.tokenizer, config.batch.success_threshold)
 
 
-def _write_completions(path: Path, sets: Mapping[str, Sequence[Scored]], tokenizer: Any) -> None:
+def _write_completions(
+    path: Path, sets: Mapping[str, Sequence[Scored]], tokenizer: Any, threshold: float
+) -> None:
     with writing(path), path.open("w") as file:
         for name, prompts in sets.items():
             for prompt in prompts:
@@ -167,5 +181,6 @@ def _write_completions(path: Path, sets: Mapping[str, Sequence[Scored]], tokeniz
                     "prompt": tokenizer.decode(list(prompt.prompt_token_ids)),
                     "completions": prompt.completions,
                     "rewards": prompt.rewards,
+                    "correct": [value >= threshold for value in prompt.correctness],
                 }
                 file.write(json.dumps(line) + "\n")

@@ -8,6 +8,8 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from prometheus_client import CollectorRegistry, Counter
@@ -52,6 +54,7 @@ class JudgeServer:
         base, mark, query = str(settings.judge_url).partition("?")
         base = base.rstrip("/").removesuffix("/chat/completions")
         self._url = f"{base}/chat/completions{mark}{query}"
+        self._proxy = _proxy_for(self._url)
         self._key = settings.judge_api_key.get_secret_value() if settings.judge_api_key else ""
         self._semaphore = asyncio.Semaphore(settings.judge_concurrency)
         self._optional: dict[str, Any] = {"temperature": 0, "response_format": RESPONSE_FORMAT}
@@ -73,6 +76,7 @@ class JudgeServer:
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=headers,
+            proxy=self._proxy,
         ) as self._http:
             yield
 
@@ -141,6 +145,13 @@ class JudgeServer:
             raise _TryAgain(f"its answer is not a chat completion: {body[:200]!r}") from None
         self._has_answered = True
         return text if isinstance(text, str) else ""
+
+
+def _proxy_for(url: str) -> str | None:
+    """`HTTPS_PROXY`, for a hosted judge. A plain HTTP server is taken to be nearby."""
+    parts = urlsplit(url)
+    is_proxied = parts.scheme == "https" and not proxy_bypass(parts.netloc)
+    return getproxies().get("https") if is_proxied else None
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float:
