@@ -227,7 +227,9 @@ def test_ctrl_c_saves_though_it_also_ended_the_reader_of_the_output(experiment):
         family = wait_for_step(process, run, 2)
         process.stdout.close()
         os.killpg(process.pid, signal.SIGINT)
-        assert (process.wait(timeout=200), process.stderr.read()) == (130, "")
+        assert process.wait(timeout=200) == 130
+        (warning,) = process.stderr.read().splitlines()
+        assert "verifier.plugins cannot apply" in warning
     wait_until_gone(family)
     assert run.checkpoints.steps() == [steps(run)[-1]["step"]]
 

@@ -69,5 +69,10 @@ class SingleTurn:
         except PromptError as error:
             self._writer.unservable(prompt, str(error))
             return
+        if prepared.max_tokens < self._settings.sampling.max_tokens:
+            self._writer.warn(
+                "the engines' context leaves some prompts less room than sampling.max_tokens, so "
+                "their completions may be cut short"
+            )
         if tokens is None:
             self._writer.tokenized(prompt, prepared.token_ids)
