@@ -17,7 +17,7 @@ from vigor_proto.gym import why_refused
 from vigor_trainer.data import DataConfig
 from vigor_trainer.data.gym_source import generate
 from vigor_trainer.data.layouts import read_problem
-from vigor_verifier.gym.judge import GymJudge
+from vigor_verifier.gym.grader import GymGrader
 
 
 def tasks_of(name: str, size: int) -> list[GymTask]:
@@ -43,7 +43,7 @@ async def main(size: int) -> None:
     names = [name for name in sorted(DATASETS) if not why_refused(name)]
     rights = passed = wrongs = paid = 0
     grading_s = 0.0
-    async with GymJudge(1, None) as judge:
+    async with GymGrader(1, None) as grader:
         for name in names:
             tasks = tasks_of(name, size)
             for task, other in zip(tasks, tasks[1:] + tasks[:1], strict=True):
@@ -51,7 +51,7 @@ async def main(size: int) -> None:
                 wrong = wrong_answers(right or "", right_answer(other) or "")
                 replies = [f"<answer>{answer}</answer>" for answer in [right or "", *wrong]]
                 started = time.monotonic()
-                first, *rest = await judge.judge(task, VerifyItem(task=task, completions=replies))
+                first, *rest = await grader.grade(task, VerifyItem(task=task, completions=replies))
                 grading_s += time.monotonic() - started
                 rights, passed = rights + bool(right), passed + (first.reward == 1)
                 wrongs, paid = wrongs + len(rest), paid + sum(v.reward == 1 for v in rest)

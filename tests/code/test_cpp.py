@@ -18,7 +18,7 @@ from tests.support.programs import ADDITION, ADDS, asserts
 from vigor_proto import CodeTask
 from vigor_verifier.code import cpp
 from vigor_verifier.code.extract import extract_cpp
-from vigor_verifier.code.judge import CodeJudge
+from vigor_verifier.code.grader import CodeGrader
 from vigor_verifier.code.settings import CodeSettings
 from vigor_verifier.sandbox.pool import SandboxPool
 from vigor_verifier.sandbox.protocol import MB, Limits
@@ -245,9 +245,9 @@ async def test_the_guards_hold(tmp_path, monkeypatch):
 
 async def test_without_a_compiler_only_cpp_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    async with CodeJudge(CodeSettings(), 1, CollectorRegistry()) as code:
-        (refused,) = await code.judge(CodeTask(language="cpp", tests=ADDITION), [SUM])
-        (passed,) = await code.judge(CodeTask(tests=ADDITION), [ADDS])
+    async with CodeGrader(CodeSettings(), 1, CollectorRegistry()) as code:
+        (refused,) = await code.grade(CodeTask(language="cpp", tests=ADDITION), [SUM])
+        (passed,) = await code.grade(CodeTask(tests=ADDITION), [ADDS])
     assert (refused.status, refused.failure, refused.reward) == ("error", "setup", None)
     assert "no g++" in refused.detail
     assert passed.reward == 1

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from tests.support.programs import ADDITION, ADDS
 from vigor_proto import CodeTask
-from vigor_verifier.code.judge import CodeJudge
+from vigor_verifier.code.grader import CodeGrader
 from vigor_verifier.code.run_code import RunCodeRequest, run_code
 from vigor_verifier.code.settings import CodeSettings
 from vigor_verifier.sandbox.syscalls import this_architecture
@@ -103,9 +103,9 @@ def test_a_kernel_that_lacks_a_guard_is_refused(call, reason):
 async def test_another_system_is_refused_with_the_reason(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     this_architecture.cache_clear()
-    async with CodeJudge(CodeSettings(), 1, CollectorRegistry()) as judge:
-        (verdict,) = await judge.judge(CodeTask(tests=ADDITION), [ADDS])
-        reply = await run_code(judge.pool, RunCodeRequest(code=ADDS, language="python"))
+    async with CodeGrader(CodeSettings(), 1, CollectorRegistry()) as grader:
+        (verdict,) = await grader.grade(CodeTask(tests=ADDITION), [ADDS])
+        reply = await run_code(grader.pool, RunCodeRequest(code=ADDS, language="python"))
     assert (verdict.status, verdict.reward) == ("error", None)
     assert "needs 64-bit Linux" in verdict.detail
     assert (reply.status, reply.message) == ("SandboxError", verdict.detail)
@@ -113,5 +113,5 @@ async def test_another_system_is_refused_with_the_reason(monkeypatch):
 
 async def test_an_unwritable_scratch_folder_is_refused_with_the_reason(tmp_path):
     settings = CodeSettings(scratch_dir=tmp_path / "absent")
-    async with CodeJudge(settings, 1, CollectorRegistry()) as judge:
-        assert "--scratch-dir" in judge.refusal
+    async with CodeGrader(settings, 1, CollectorRegistry()) as grader:
+        assert "--scratch-dir" in grader.refusal

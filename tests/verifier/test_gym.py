@@ -11,7 +11,7 @@ from vigor_trainer.data.layouts import read_problem
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.data.rows import UnusableRow
 from vigor_verifier.gym.answers import answer_in
-from vigor_verifier.gym.judge import GymJudge
+from vigor_verifier.gym.grader import GymGrader
 
 COUNTDOWN = {"answer": "4*9 + 2", "metadata": {"numbers": [4, 9, 2], "target": 38}}
 
@@ -123,11 +123,11 @@ def test_the_answer_is_found(reply, is_cut_off, answer):
 
 
 async def test_without_the_library_the_extra_is_named(monkeypatch):
-    for module in ("vigor_verifier.gym.judge", "vigor_trainer.data.gym_source"):
+    for module in ("vigor_verifier.gym.grader", "vigor_trainer.data.gym_source"):
         monkeypatch.setattr(f"{module}.find_spec", lambda name: None)
     task = GymTask(dataset="countdown", entry=COUNTDOWN)
-    async with GymJudge(1, None) as judge:
-        (verdict,) = await judge.judge(task, VerifyItem(task=task, completions=["1"]))
+    async with GymGrader(1, None) as grader:
+        (verdict,) = await grader.grade(task, VerifyItem(task=task, completions=["1"]))
     assert (verdict.status, verdict.failure) == ("error", "setup")
     assert "vigor-rl[gym]" in verdict.detail
     with pytest.raises(VigorError, match=r"vigor-rl\[gym\]"):

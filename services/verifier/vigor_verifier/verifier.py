@@ -23,11 +23,11 @@ from vigor_proto.tasks import (
     SingleTask,
 )
 from vigor_proto.verify import Verdict, VerifyItem
-from vigor_verifier.code.judge import CodeJudge
+from vigor_verifier.code.grader import CodeGrader
 from vigor_verifier.functions import FunctionGrader
-from vigor_verifier.gym.judge import GymJudge
+from vigor_verifier.gym.grader import GymGrader
 from vigor_verifier.judge.judge import Judge
-from vigor_verifier.math_judge import MathJudge
+from vigor_verifier.math_grader import MathGrader
 from vigor_verifier.parts import weighted_sum
 from vigor_verifier.reasoning import ANY_FORM, form_left_open, reply_in
 from vigor_verifier.settings import Settings
@@ -58,11 +58,11 @@ class Verifier:
         restarts = Counter(
             "vigor_verifier_worker_restarts", "Workers replaced.", ["type"], registry=registry
         )
-        self._math = MathJudge(settings, restarts.labels("math"))
+        self._math = MathGrader(settings, restarts.labels("math"))
         self._functions = FunctionGrader(settings, restarts.labels("custom"))
         self._judge = Judge(settings, registry)
-        self.code = CodeJudge(settings, settings.workers, registry)
-        self._gym = GymJudge(settings.code_workers or settings.workers, settings.scratch_dir)
+        self.code = CodeGrader(settings, settings.workers, registry)
+        self._gym = GymGrader(settings.code_workers or settings.workers, settings.scratch_dir)
         self._items_at_once = 4 * max(settings.workers, settings.code_workers or 0)
 
     @contextlib.asynccontextmanager
@@ -117,11 +117,11 @@ class Verifier:
     async def _grade(self, task: SingleTask, item: VerifyItem) -> list[Verdict]:
         match task:
             case MathTask() | ChoiceTask():
-                return await self._math.judge(task, item)
+                return await self._math.grade(task, item)
             case CodeTask():
-                return await self.code.judge(task, item.completions, item.finish_reasons)
+                return await self.code.grade(task, item.completions, item.finish_reasons)
             case GymTask():
-                return await self._gym.judge(task, item)
+                return await self._gym.grade(task, item)
             case CustomTask():
                 return await self._functions.grade(task, item)
             case JudgeTask():

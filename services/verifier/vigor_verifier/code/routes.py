@@ -12,7 +12,7 @@ from vigor_service.app import api_router
 from vigor_service.callers import while_connected
 from vigor_service.guards import parse_json, require_sha256
 from vigor_service.problems import ProblemError
-from vigor_verifier.code.judge import CodeJudge
+from vigor_verifier.code.grader import CodeGrader
 from vigor_verifier.code.run_code import RunCodeReply, RunCodeRequest, run_code
 from vigor_verifier.code.suites import Suite, prepare
 
@@ -20,7 +20,7 @@ _TESTS: TypeAdapter[InlineTests] = TypeAdapter(InlineTests)
 _JSON_BODY = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
 
 
-def code_router(judge: CodeJudge) -> APIRouter:
+def code_router(grader: CodeGrader) -> APIRouter:
     router = api_router()
     # Parsing takes several times a set's size in memory.
     one_at_a_time = asyncio.Lock()
@@ -33,15 +33,15 @@ def code_router(judge: CodeJudge) -> APIRouter:
         body = await request.body()
         async with one_at_a_time:
             await asyncio.to_thread(require_sha256, body, sha256)
-            suite = judge.store.get(sha256) or await asyncio.to_thread(_parse, body)
-            if suite.size_bytes > judge.store.capacity_bytes:
+            suite = grader.store.get(sha256) or await asyncio.to_thread(_parse, body)
+            if suite.size_bytes > grader.store.capacity_bytes:
                 raise ProblemError(413, "the test set is larger than --test-set-cache-mb")
-            judge.store.put(sha256, suite)
+            grader.store.put(sha256, suite)
 
     @router.post("/run_code")
     async def post_run_code(body: RunCodeRequest, request: Request) -> RunCodeReply:
         """Runs one Python program, as SandboxFusion does. When busy it queues, then answers 504."""
-        return await while_connected(request, run_code(judge.pool, body))
+        return await while_connected(request, run_code(grader.pool, body))
 
     return router
 

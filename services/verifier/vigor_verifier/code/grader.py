@@ -26,7 +26,7 @@ _REMEMBERED_VERDICTS = 16_384
 _MOST_DIGITS = 100_000
 
 
-class CodeJudge:
+class CodeGrader:
     """Use it as an async context manager, which owns the sandbox's processes."""
 
     def __init__(self, settings: CodeSettings, workers: int, registry: CollectorRegistry) -> None:
@@ -57,7 +57,7 @@ class CodeJudge:
         named = {task.tests.sha256 for task in tasks if isinstance(task.tests, StoredTests)}
         return sorted(name for name in named if not self.store.get(name))
 
-    async def judge(
+    async def grade(
         self,
         task: CodeTask,
         completions: Sequence[str],
@@ -87,12 +87,12 @@ class CodeJudge:
         pairs = zip(completions, finish_reasons or ["stop"] * len(completions), strict=True)
         return await asyncio.gather(
             *(
-                self._judge_one(task, suite, toolchain, text, reason == "length")
+                self._grade_one(task, suite, toolchain, text, reason == "length")
                 for text, reason in pairs
             )
         )
 
-    async def _judge_one(
+    async def _grade_one(
         self, task: CodeTask, suite: Suite, toolchain: Toolchain | None, text: str, is_cut: bool
     ) -> Verdict:
         find = extract_cpp if toolchain else partial(extract_program, wanted=suite.wanted)

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 from vigor_proto.gym import NOT_INSTALLED, why_refused
 from vigor_proto.tasks import GymTask
 from vigor_proto.verify import Verdict, VerifyItem
-from vigor_verifier.code.judge import unjudged
+from vigor_verifier.code.grader import unjudged
 from vigor_verifier.gym.answers import answer_in, why_not_scored
 from vigor_verifier.sandbox.pool import SandboxPool, SandboxWorker
 from vigor_verifier.sandbox.protocol import (
@@ -34,7 +34,7 @@ class _ScorerFailed(Exception):
     pass
 
 
-class GymJudge:
+class GymGrader:
     """Its workers import the library, which takes seconds, so they start at the first task."""
 
     def __init__(self, workers: int, scratch_root: Path | None) -> None:
@@ -51,7 +51,7 @@ class GymJudge:
             await asyncio.gather(self._start, return_exceptions=True)
         await self._pool.stop()
 
-    async def judge(self, task: GymTask, item: VerifyItem) -> list[Verdict]:
+    async def grade(self, task: GymTask, item: VerifyItem) -> list[Verdict]:
         reasons = item.finish_reasons or ["stop"] * len(item.completions)
         replies = zip(item.completions, reasons, strict=True)
         try:

@@ -1,4 +1,4 @@
-"""Judges math and choice tasks in the math workers."""
+"""Grades math and choice tasks in the math workers."""
 
 import asyncio
 import signal
@@ -27,7 +27,7 @@ _CHARACTERS_A_JOB = 2**22
 _STALL_S = 120
 
 
-class MathJudge:
+class MathGrader:
     def __init__(self, settings: Settings, restarts: Counter) -> None:
         self._cpu_s = settings.math_cpu_s
         limits = {"cpu_s": settings.math_cpu_s, "memory_mb": settings.math_memory_mb}
@@ -35,7 +35,7 @@ class MathJudge:
             "vigor_verifier.workers.math_worker", limits, settings.workers, restarts
         )
 
-    async def judge(self, task: MathTask | ChoiceTask, item: VerifyItem) -> list[Verdict]:
+    async def grade(self, task: MathTask | ChoiceTask, item: VerifyItem) -> list[Verdict]:
         count = len(item.completions)
         gold = task.options if isinstance(task, ChoiceTask) else [task.answer]
         if sum(map(len, gold)) > LONGEST_GOLD:
