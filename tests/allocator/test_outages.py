@@ -132,6 +132,18 @@ async def test_a_push_waits_for_an_engine_that_is_away(api, engine, outage):
     assert "for policy version 2" in waits[0] and "no engine can serve the policy" in waits[0]
 
 
+async def test_an_engine_that_joins_in_mid_batch_takes_the_queue(start, engine):
+    api = await start(engine_concurrency=2)
+    engine.gate.clear()
+    await api.submit(batch_of(4, strategy=uniform(2)))
+    await eventually(lambda: engine.running == 2)
+    async with SimulatedEngine() as late:
+        await api.post("/v1/engines", json={"url": late.url})
+        await eventually(lambda: len(late.requests) == 6)
+        engine.gate.set()
+        assert (await api.read())[1]["rollouts"] == 8
+
+
 async def test_a_busy_replica_blames_nobody_and_loses_nothing(
     replica_process, start, shared, monkeypatch, caplog
 ):

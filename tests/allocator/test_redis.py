@@ -9,7 +9,7 @@ import pytest
 from redis import Redis
 
 from tests.support.allocators import batch_of, eventually, uniform
-from tests.support.processes import ROOT, Server, free_port, redis_server
+from tests.support.processes import ROOT, Server, free_port, redis_server, vigor_server
 from vigor_client import AsyncClient
 from vigor_proto import VigorError
 
@@ -85,18 +85,20 @@ async def test_sentinel_leads_away_from_a_primary_that_froze(redis, sentinel, st
     old = redis(*NO_DELAY, password="p@ss")
     new = redis("--replicaof", "127.0.0.1", old.port, password="p@ss")
     await until_in_step(old, new)
-    lines = ["sentinel auth-pass main p@ss", "requirepass own"]
-    watcher = sentinel(old, "sentinel down-after-milliseconds main 1000", *lines)
-    # This one never notices, and goes on naming the old primary. The first is not running at all.
-    unaware = sentinel(old, "sentinel down-after-milliseconds main 900000", "requirepass own")
-    hosts = ",".join(f"127.0.0.1:{port}" for port in (free_port(), unaware.port, watcher.port))
-    api = await start(redis=f"redis+sentinel://:p%40ss@{hosts}/main/2?sentinel_password=own")
+    login = ["user default off", "user asker on >own +@all"]
+    quick = ["sentinel auth-pass main p@ss", "sentinel down-after-milliseconds main 1000"]
+    watcher = sentinel(old, *login, *quick, "sentinel config-epoch main 5")
+    # One Sentinel is not running, and one names a primary of long ago.
+    outdated = sentinel(redis(), *login)
+    hosts = ",".join(f"127.0.0.1:{port}" for port in (free_port(), outdated.port, watcher.port))
+    query = "sentinel_username=asker&sentinel_password=own"
+    api = await start(redis=f"redis+sentinel://:p%40ss@{hosts}/main/2?{query}")
     (await api.put("/v1/policy", json={"version": 3, "path": "/w/3"})).raise_for_status()
     engine.gate.clear()
     await api.submit(batch := batch_of(4, strategy=uniform(2)))
     await eventually(lambda: engine.running == 8)
     await until_in_step(old, new)
-    with Redis(port=watcher.port, password="own") as asked:
+    with Redis(port=watcher.port, username="asker", password="own") as asked:
         await eventually(lambda: asked.sentinel_slaves("main"))
     old.signal(signal.SIGSTOP)
     engine.gate.set()
@@ -198,6 +200,20 @@ async def test_a_redis_that_cannot_serve_is_refused_at_start_up(redis, start, se
     server = redis(*[flag() if callable(flag) else flag for flag in setup])
     with pytest.raises(VigorError, match=cause):
         await start(redis=server.url)
+
+
+def test_a_redis_that_starts_late_is_checked_then(tmp_path):
+    late = redis_server(tmp_path, "--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lfu")
+    with vigor_server("allocator", "--redis", late.url, ready_path="/healthz") as allocator, late:
+        assert allocator.process.wait(60) == 1
+        assert "error: --redis: maxmemory-policy is allkeys-lfu" in allocator.log()
+        assert "Traceback" not in allocator.log()
+
+
+@pytest.mark.parametrize(("fsync", "warns"), [("everysec", True), ("always", False)])
+async def test_only_a_redis_that_can_lose_writes_is_warned_of(redis, start, caplog, fsync, warns):
+    await start(redis=redis("--appendonly", "yes", "--appendfsync", fsync).url)
+    assert ("Redis: " in caplog.text) == warns
 
 
 async def test_a_sentinel_given_as_a_server_is_named(redis, sentinel, start):
