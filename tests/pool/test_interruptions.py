@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support import simulated_model as model
-from tests.support.pools import canary_for, eventually, prompt, stays_pending
+from tests.support.pools import Replica, canary_for, eventually, prompt, stays_pending
 from tests.support.simulated_engine import LAUNCH_WEIGHTS
 from vigor_allocator.pool.shared.state import engine_id
 from vigor_allocator.pool.types import Priority
@@ -154,6 +154,7 @@ async def test_unpinned_rollouts_run_on_while_a_push_waits_for_a_pinned_batch(en
 async def test_a_slow_engine_holds_up_no_rollout(engine, replica, shared, slow_one):
     sims = [await engine(**LONG), await engine(**LONG)]
     leader, other = await replica(*sims, **shared), await replica(*sims, **shared)
+    await other.put(0, "/w/0")  # A run's first folder is tried on one engine alone.
     running, twins = await hold(other, *sims, count=6)
     slow, quick = sims[slow_one], sims[1 - slow_one]
     slow.broken_routes["/collective_rpc"] = "hang"
@@ -163,10 +164,53 @@ async def test_a_slow_engine_holds_up_no_rollout(engine, replica, shared, slow_o
     rollouts = await running
     assert list(map(said, rollouts)) == list(map(said, twins))
     assert {(x.policy_version, x.newest_policy_version) for x in rollouts} == {(0, 1)}
-    [fresh] = await other.generate(min_policy_version=1, pin_policy=False)
+    [fresh] = await other.generate(min_policy_version=1)
     assert fresh.policy_version == 1 and not put.done()
     slow.broken_routes.clear()
     assert [each["state"] for each in (await put).json()["engines"]] == ["ready"] * 2
+
+
+async def test_an_engine_that_cannot_be_interrupted_holds_up_no_other(engine, replica):
+    stubborn, quick = await engine(**LONG), await engine(**LONG)
+    stubborn.broken_routes["/abort_requests"] = 404
+    allocator = await replica(stubborn, quick)
+    await allocator.put(1, "/w/1")
+    running, _ = await hold(allocator, stubborn, quick, count=2)
+    put = asyncio.create_task(allocator.put(2, "/w/2"))
+    await eventually(lambda: quick.weights == "/w/2" and quick.running)
+    assert (stubborn.weights, stubborn.running) == ("/w/1", 1)
+    for sim in (stubborn, quick):
+        sim.gate.set()
+    assert sorted(x.newest_policy_version for x in await running) == [1, 2]
+    assert (await put).status_code == 200 and stubborn.weights == "/w/2"
+
+
+async def test_an_engine_that_dies_while_another_loads_stays_out(engine, replica):
+    dying, slow = await engine(), await engine()
+    allocator = await replica(dying, slow)
+    await allocator.put(1, "/w/1")
+    slow.broken_routes["/collective_rpc"] = "hang"
+    put = asyncio.create_task(allocator.put(2, "/w/2"))
+    await eventually(lambda: allocator.pool.view.state.policy.version == 2)
+    await dying.stop()
+    await allocator.sees("out", dying)
+    slow.broken_routes.clear()
+    assert [each["state"] for each in (await put).json()["engines"]] == ["out", "ready"]
+
+
+async def test_a_new_leader_leaves_alone_the_engines_that_are_back(engine, replica, shared):
+    quick, slow = await engine(**LONG), await engine(**LONG)
+    async with Replica(quick, slow, **shared) as leader:
+        heir = await replica(quick, slow, **shared)
+        await leader.put(1, "/w/1")
+        slow.broken_routes["/collective_rpc"] = "hang"
+        put = asyncio.create_task(heir.put(2, "/w/2"))
+        await eventually(lambda: heir.pool.view.state.policy.version == 2)
+        running, twins = await hold(heir, quick)
+    slow.broken_routes.clear()
+    assert [each["version"] for each in (await put).json()["engines"]] == [2, 2]
+    quick.gate.set()
+    assert await running == twins and not quick.counts["aborts"]
 
 
 async def test_the_first_engine_back_leaves_the_others_their_share(engine, replica, monkeypatch):
@@ -198,6 +242,7 @@ async def test_a_removed_engine_hands_back_what_it_has(engine, replica, dialect)
     allocator = await replica(removed)
     running, [twin] = await hold(allocator, removed)
     await allocator.http.delete(f"/v1/engines/{engine_id(removed.url)}")
+    await removed.stop()
     await allocator.http.post("/v1/engines", json={"url": other.url})
     assert said((await running)[0]) == said(twin)
     assert other.requests[0]["prompt"] == [1, 2, 0, *twin.token_ids[:5]]

@@ -107,7 +107,7 @@ def may_start(state: PoolState, batch_id: str, settings: BatchSettings) -> bool:
         state.policy.version >= settings.min_policy_version
         and bool(state.in_state("ready"))
         and not state.policy.is_probe
-        and not (settings.pin_policy and state.operation)
+        and not (settings.pin_policy and state.is_changing())
     )
 
 

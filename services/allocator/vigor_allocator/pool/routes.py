@@ -11,6 +11,7 @@ from vigor_allocator.pool import requests, runs
 from vigor_allocator.pool.engines.detect import detect
 from vigor_allocator.pool.engines.faults import EngineFault
 from vigor_allocator.pool.lease_routes import add_lease_routes
+from vigor_allocator.pool.link import LEAVING_S
 from vigor_allocator.pool.perform import OperationRequest, StillPending, perform, update_or_503
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.settings import engine_url
@@ -60,9 +61,12 @@ def pool_router(pool: EnginePool) -> APIRouter:
 
     @router.delete("/engines/{id}", status_code=204)
     async def remove_engine(id: str) -> None:
-        """Removes an engine. Its running requests go to the others."""
+        """Removes an engine. Its rollouts go to the others, and then it may be shut down."""
         if not await update_or_503(pool.view, lambda state: state.remove(id)):
             raise ProblemError(404, f"id: there is no engine {id[:64]!r}")
+        await pool.view.until(
+            lambda: all(id not in x.running for x in pool.view.reports), LEAVING_S
+        )
 
     @router.get("/policy")
     async def get_policy() -> Policy:

@@ -5,6 +5,7 @@ import contextlib
 
 from msgspec.structs import replace
 
+from vigor_allocator.concurrency import in_background
 from vigor_allocator.pool.engines.faults import CannotServe, EngineFault
 from vigor_allocator.pool.engines.model_files import configured_vocab_size
 from vigor_allocator.pool.reconcile.drained import DrainedEngines
@@ -44,7 +45,9 @@ async def _update(engines: DrainedEngines, operation: Operation) -> OperationOut
     vocab_size = await asyncio.to_thread(configured_vocab_size, new.path)
     new = replace(new, vocab_size=vocab_size, is_labelled_by_caller=is_labelled)
     broadcast = Broadcast.model_validate_json(operation.broadcast) if operation.broadcast else None
-    if failure := await Push(engines, new).run(broadcast, is_resumed):
+    async with in_background(engines.watch_readmitted()):
+        failure = await Push(engines, new).run(broadcast, is_resumed)
+    if failure:
         # Engines that were rolled back or left alone go on with the old policy.
         await engines.restore_policy(engines.holding(old))
         return await _commit(engines, operation, old, failure)
@@ -110,7 +113,8 @@ async def _commit(
     def change(state: PoolState) -> OperationOutcome:
         state.policy, state.asleep = policy, False
         for engine in engines.without_fault():
-            state.admit(engine.id)
+            if engine.id not in engines.readmitted:  # It may have failed since.
+                state.admit(engine.id)
         for id in state.in_state("updating", "asleep"):
             state.take_out(id, CannotServe(f"it was not given policy version {policy.version}"))
         for id, fault in engines.faults.items():

@@ -110,8 +110,12 @@ class Push:
     async def _load(self, source: WeightSource) -> None:
         """A bad path must not cost the whole pool. So it is tried first on the engines that have no
         weights to lose, and then on one at a time, until it seems to be good."""
-        # vLLM goes last, since a bad path leaves it without weights.
-        waiting = sorted(self._remaining(), key=lambda x: x.api.info.kind == "vllm")
+        # vLLM goes last, since a bad path leaves it without weights. Then drained engines go first.
+        view = self._engines.leader.view
+        waiting = sorted(
+            self._remaining(),
+            key=lambda x: (x.api.info.kind == "vllm", not view.is_drained([x.id])),
+        )
         nothing_to_lose = [x for x in waiting if not x.holds(self._old)]
         at_risk = [x for x in waiting if x.holds(self._old)]
         # Where every load can be undone, one that has not failed at once is reason enough.
@@ -145,6 +149,7 @@ class Push:
 
     async def _give(self, engine: ManagedEngine, source: WeightSource) -> None:
         """Loads one engine and lets it back in, or notes its fault."""
+        await self._engines.drain(engine.id)
         try:
             if engine.holds(self._old) and not self._is_taken:
                 self._risked.add(engine)
@@ -165,6 +170,7 @@ class Push:
             state.admit(engine.id)
 
         await self._engines.leader.update(change)
+        self._engines.readmitted.add(engine.id)
         self._trial_is_over.set()
 
     async def _undo(self, engines: list[ManagedEngine]) -> bool:
