@@ -104,6 +104,22 @@ def test_rows_with_no_answer_need_a_part_named_correct(load):
     assert task_of(config, example).type == "judge"
 
 
+def test_a_source_or_a_row_may_have_a_judge_or_parts_as_its_task(load, tmp_path):
+    own = 'task = { type = "judge", rubric = "r" }\ncolumns = { solution = "hint" }\n'
+    with pytest.raises(VigorError, match=r"sums needs \[judge\]"):
+        load(own)
+    [example] = Inputs(load(own + JUDGE)).train_set().examples
+    assert (example.task.rubric, example.task.reference) == ("r", "two")
+
+    parts = {"correct": {"task": {"type": "math", "answer": "2"}, "weight": 3}}
+    row = {"prompt": "1 + 1?", "task": {"type": "parts", "parts": parts}}
+    (tmp_path / "own.jsonl").write_text(json.dumps(row))
+    config = load('[rewards.correct]\nweight = 2\n[rewards.form]\nformat = "hash"', data="own")
+    [example] = Inputs(config).train_set().examples
+    weights = {name: part.weight for name, part in task_of(config, example).parts.items()}
+    assert weights == {"correct": 6, "form": 1}
+
+
 def test_a_changed_reward_is_noticed_at_a_resume(load, tmp_path, monkeypatch):
     text = f'{JUDGE}[rewards.mine]\nfunction = "reward.py:mine"\n[rewards.near]\nrubric = "r"'
     folder = RunFolder(tmp_path / "run")

@@ -18,9 +18,12 @@ def needs_rows(config: Config) -> bool:
 
 def reading_config(config: Config, data: DataConfig) -> DataConfig:
     """Where `[rewards.correct]` replaces the rows' own tasks, a row needs only a prompt."""
-    if not config.rewards.get(CORRECT, RewardConfig()).kinds or "type" in data.task:
+    own = config.rewards.get(CORRECT, RewardConfig())
+    if not own.kinds or "type" in data.task:
         return data
-    return data.model_copy(update={"task": {"type": "custom", "name": CORRECT}})
+    # `task_of` replaces this stand-in. It never changes, so a new reward is not taken for new data.
+    stand_in = {"type": "custom", "name": "-"} if own.function else {"type": "judge", "rubric": "-"}
+    return data.model_copy(update={"task": stand_in})
 
 
 def check_rows(config: Config, examples: list[Example], source: str | None = None) -> None:

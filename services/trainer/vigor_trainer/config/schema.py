@@ -152,6 +152,9 @@ class Config(LearningConfig):
                     f"rewards.{name}.overlong_buffer ({part.overlong_buffer}) exceeds "
                     f"sampling.max_tokens ({self.sampling.max_tokens})"
                 )
+        for source in (*self.data.train_sources, *self.data.eval_sets.values()):
+            if source.config.task.get("type") == "judge" and not has_judge:
+                raise ValueError(f"the task of {source.name} needs [judge], with url and model")
         if self.judge.second_opinion and not has_judge:
             raise ValueError("judge.second_opinion needs judge.url and judge.model")
         if CORRECT in self.rewards and not any(part.weight for part in self.rewards.values()):

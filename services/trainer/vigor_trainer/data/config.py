@@ -18,7 +18,7 @@ from pydantic import (
 
 from vigor_proto.base import Strict
 from vigor_proto.errors import describe_faults, field_faults
-from vigor_proto.tasks import CodeTask, CustomTask, GymTask, MathTask, StdioTests
+from vigor_proto.tasks import CodeTask, CustomTask, GymTask, JudgeTask, MathTask, StdioTests
 from vigor_trainer.data.rows import column_name
 
 HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
@@ -79,6 +79,9 @@ class _ReadingConfig(Strict):
     def _fits_a_task(cls, task: dict[str, Any]) -> dict[str, Any]:
         if task.get("type") == "custom":
             CustomTask.model_validate(task)
+            return task
+        if task.get("type") == "judge":
+            JudgeTask.model_validate(task)
             return task
         # A file may hold math and code, and each kind takes its own settings.
         own = MathTask.model_fields.keys() - (set() if task.get("type") == "math" else {"type"})

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from vigor_proto import ChoiceTask, CodeTask, CustomTask, GymTask, MathTask
+from vigor_proto import ChoiceTask, CodeTask, CustomTask, GymTask, JudgeTask, MathTask
 from vigor_proto.errors import describe_faults, field_faults
 from vigor_proto.golds import UnusableGold, gold_answer
 from vigor_proto.tasks import VerifiedTask
@@ -43,6 +43,7 @@ _KINDS: dict[str, type[BaseModel]] = {
     "code": CodeTask,
     "gym": GymTask,
     "custom": CustomTask,
+    "judge": JudgeTask,
 }
 _GROUPED = r"[1-9]\d{0,2}([. \u00a0\u202f]\d{3})+"
 _HAS_LOCAL_MARKS = re.compile(rf"-?((\d+|{_GROUPED}),\d+|[1-9]\d{{0,2}}(\.\d{{3}})+)")
@@ -102,6 +103,8 @@ def _read(given: Cells, config: DataConfig, written: Cells) -> DatasetProblem:
 
     if config.task.get("type") == "custom":
         task: TaskFields = {"type": "custom", "data": {**written, **given, **mapped}}
+    elif config.task.get("type") == "judge":
+        task = {"type": "judge", "reference": mapped.get("solution")}
     elif family.task is None:
         task = choices.choice_task(task_cells, config.first_option)
     else:

@@ -22,6 +22,7 @@ from vigor_trainer.loop.start import load_learner
 from vigor_trainer.model_checks import check_engines
 from vigor_trainer.publish.groups import can_join
 from vigor_trainer.publish.nccl import SAME_NCCL, compare_versions
+from vigor_trainer.rewards import task_of
 from vigor_trainer.store.folder import RunFolder
 
 _PROBE_TEXT = "Größe: 1234.5 + x² =\n\n  def f(n):\treturn n  # 答案"
@@ -179,7 +180,9 @@ class _Examination:
 
     def _sample(self) -> str:
         longest = sorted(self._examples, key=lambda e: -len(e.tokens))[:_SAMPLED_PROMPTS]
-        prompts = [Prompt(id=e.id, token_ids=e.token_ids, task=e.task) for e in longest]
+        prompts = [
+            Prompt(id=e.id, token_ids=e.token_ids, task=task_of(self._config, e)) for e in longest
+        ]
         self._groups = self._generate(
             prompts, min(_SAMPLED_TOKENS, self._config.sampling.max_tokens)
         )
