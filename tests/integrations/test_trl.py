@@ -19,6 +19,7 @@ from tests.support.processes import vigor_server
 from tests.support.ranks import run_ranks
 from tests.support.training import PLUGIN
 from vigor_cli.commands.serve import parse_settings
+from vigor_client import Client
 from vigor_core.advantages import Grpo
 from vigor_integrations.trl import VigorGRPOTrainer
 from vigor_proto import VigorError
@@ -226,6 +227,33 @@ def test_a_failed_prompt_is_left_out(tiny_model, allocator, tmp_path, caplog):
     assert "2 prompts were left out" in caplog.text
     with pytest.raises(VigorError, match="every prompt of the batch failed"):
         build(tiny_model, allocator, tmp_path, ["long" * 300] * 4).train()
+
+
+def test_it_holds_the_pool_only_while_it_trains(tiny_model, allocator, tmp_path):
+    def displacing(completion_ids, **_):
+        assert other.policy().run_status == "live"
+        other.set_policy({"version": 0, "run": "other", "path": str(tiny_model)})
+        return parity(completion_ids)
+
+    with Client(allocator) as other:
+        trainer = build(tiny_model, allocator, tmp_path, reward_funcs=displacing)
+        with pytest.raises(VigorError, match="'other'"):
+            trainer.train()
+        other.begin_run("other")
+        with pytest.raises(VigorError, match="'other' is alive"):
+            trainer.train()
+
+
+def test_a_load_that_is_slightly_off_fails_the_float32_canary(tiny_model, allocator, tmp_path):
+    def train(**arguments):
+        trainer = build(tiny_model, allocator, tmp_path, config={"max_steps": 1}, **arguments)
+        logprobs = trainer._weights.logprobs
+        trainer._weights.logprobs = lambda tokens: [x + 0.057 for x in logprobs(tokens)]
+        trainer.train()
+
+    with pytest.raises(VigorError, match="failed the canary"):
+        train()
+    train(canary_tolerance=0.1)
 
 
 def test_a_strategy_without_a_budget_is_refused(tiny_model, allocator, tmp_path):

@@ -1,6 +1,7 @@
-"""The probe raises no false alarm on any kind of model. Plain transformers and PEFT, which share
-none of the trainer's shortcuts, stand in for the engine, in bfloat16."""
+"""The probe and the check of a folder raise no false alarm on any kind of model. Plain transformers
+and PEFT, which share none of the trainer's shortcuts, stand in for the engine, in bfloat16."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import torch
 
 from tests.support.pushing import Pusher
 from tools.gpu_check.families import FAMILIES, load_plain, plain_logprobs, save_family
+from vigor_allocator.pool.engines.info import EngineInfo
+from vigor_allocator.pool.reconcile.folder_check import check_folder
+from vigor_allocator.pool.shared.state import Weights
 from vigor_proto import Engine, Policy, VigorError
 from vigor_trainer.publish.probe import mean_gap
 
@@ -27,6 +31,7 @@ class PlainEngine:
 
     @torch.no_grad()
     def set_policy(self, update):
+        self.path = update.path
         model = load_plain(Path(update.path), torch.bfloat16)
         if update.adapter:
             model = peft.PeftModel.from_pretrained(model, update.adapter).get_base_model()
@@ -44,6 +49,8 @@ def test_a_healthy_engine_follows_the_probe(tmp_path, family, lora):
     with Pusher(model, engine, tmp_path, lora=lora) as run:
         run.push(0)
     assert len(engine.gaps) == 2 and engine.gaps[1] < run.pushes.mean_tolerance
+    info = EngineInfo("vllm", "m", str(model), (), 1024, None, 1)
+    assert asyncio.run(check_folder(Weights(path=engine.path), info, None))
 
 
 def test_adapters_on_experts_never_reach_sglang(tmp_path):

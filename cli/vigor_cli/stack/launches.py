@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vigor_cli.stack.scripts import SCRIPTS
 from vigor_proto import VigorError
+from vigor_proto.limits import MAX_STOP_STRINGS
 from vigor_trainer.config import Config
 from vigor_trainer.config.learning import LoraConfig
 from vigor_trainer.config.services import AllocatorConfig, EngineConfig
@@ -115,7 +116,7 @@ def _vllm(
         "no-enable-chunked-prefill": not on_gpu,
     }
     # The routes that pause and reload exist only in this mode.
-    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_MAX_STOP_STRINGS": str(MAX_STOP_STRINGS)}
     if lora:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         flags |= {

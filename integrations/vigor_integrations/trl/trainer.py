@@ -18,7 +18,8 @@ from vigor_integrations.trl.refusals import require_supported, require_supported
 from vigor_integrations.trl.rewards import BatchScoring, Example, FunctionRewards, place_of_correct
 from vigor_integrations.trl.rows import TrainingRow, training_rows
 from vigor_integrations.trl.weights import WeightSync
-from vigor_proto import Batch, Method, VigorError
+from vigor_proto import Batch, Engine, Method, VigorError
+from vigor_proto.batches import BatchSettings
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
     its API. `task` maps a dataset row to a task for the verifier, in place of `reward_funcs`.
     `correct_func` names the reward function that strategies go by, where the others only shape.
     The engines must be able to read `weights_dir`, by default `weights` in the output folder.
+    `canary_tolerance` is `vigor train`'s `engine.canary_tolerance`.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         task: Callable[[Example], Any] | None = None,
         correct_func: str | None = None,
         weights_dir: str | Path | None = None,
+        canary_tolerance: float | None = None,
         **keywords: Any,
     ) -> None:
         if (task is None) == (not reward_funcs):
@@ -61,22 +64,34 @@ class VigorGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         require_supported(self, self._strategy, self._advantage)
         self._task = task or (lambda _: {"type": "external"})
         self._correct = place_of_correct(self.reward_func_names, correct_func)
-        self._client = allocator if isinstance(allocator, Client) else Client(allocator)
+        self._allocator, patience_s = allocator, BatchSettings().deadline_s
+        self._client = (
+            allocator
+            if isinstance(allocator, Client)
+            else Client(allocator, patience_s=patience_s, on_wait=logger.warning)
+        )
         folder = Path(weights_dir or Path(self.args.output_dir) / "weights")
-        self._weights = WeightSync(self, self._client, folder)
+        self._weights = WeightSync(self, self._client, self._engines, folder, canary_tolerance)
         self._scores: list[FunctionRewards] = []
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
-        self._weights.forget()
-        try:
+        with self._weights.holding_pool():
             return super().train(*arguments, **keywords)
-        finally:
-            self._weights.close()
 
     def evaluate(self, *arguments: Any, **keywords: Any) -> Any:
-        if not self.is_in_train:
-            self._weights.forget()
-        return super().evaluate(*arguments, **keywords)
+        with self._weights.holding_pool():
+            return super().evaluate(*arguments, **keywords)
+
+    def predict(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._weights.holding_pool():
+            return super().predict(*arguments, **keywords)
+
+    def _engines(self) -> list[Engine]:
+        """The first call to the allocator. A wrong URL must fail soon, unlike a later outage."""
+        if isinstance(self._allocator, Client):
+            return self._allocator.engines()
+        with Client(self._allocator) as impatient:
+            return impatient.engines()
 
     def _generate_and_score_completions(self, inputs: list[Example]) -> dict[str, Any]:
         # The sampler repeats each prompt, and one prompt's copies may be on several processes.

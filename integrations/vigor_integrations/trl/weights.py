@@ -1,5 +1,6 @@
 """Keeps the allocator's engines on the weights that TRL is training."""
 
+import contextlib
 import re
 import secrets
 from collections import deque
@@ -13,11 +14,11 @@ from trl import GRPOTrainer
 
 from vigor_client import Client
 from vigor_integrations.trl.processes import receive, run_and_broadcast
-from vigor_proto import Canary
+from vigor_proto import Canary, Engine
 from vigor_trainer.learner.lora import adapter_of, base_weights
 from vigor_trainer.learner.placement import whole
 from vigor_trainer.publish import Publisher
-from vigor_trainer.publish.canary import MEAN_16_BIT_TOLERANCE, NO_TOLERANCE, canary_tokens
+from vigor_trainer.publish.canary import CanaryMaker, canary_tokens
 from vigor_trainer.publish.probe import probing
 from vigor_trainer.publish.publisher import Announce
 
@@ -28,45 +29,58 @@ _ROUTER = r"\.(gate|router)\."
 class WeightSync:
     """Every process makes the same calls. Only the main one writes, and talks to the allocator."""
 
-    def __init__(self, trainer: GRPOTrainer, client: Client, folder: Path) -> None:
+    def __init__(
+        self,
+        trainer: GRPOTrainer,
+        client: Client,
+        engines: Callable[[], list[Engine]],
+        folder: Path,
+        tolerance: float | None,
+    ) -> None:
         self._trainer = trainer
         self._client = client
+        self._engines = engines
+        self._folder = folder
+        self._tolerance = tolerance
         self._is_peft = hasattr(trainer.model, "get_base_model")
         self.model = trainer.model.get_base_model() if self._is_peft else trainer.model
-        self._publisher = Publisher(
-            client,
-            self.model,
-            trainer.processing_class,
-            run=f"trl-{secrets.token_hex(6)}",
-            folder=folder,
-        )
-        self._canary_ids: list[int] = []
-        self._has_probed = False
         self._staged: list[Announce] = []
-        self._version = -1
-        self._published_step: int | None = None
+        self._is_holding = False
+
+    @contextlib.contextmanager
+    def holding_pool(self) -> Iterator[None]:
+        """One run of the allocator's. Between two, the weights and the engines may both change."""
+        if self._is_holding:  # An evaluation in the middle of training.
+            yield
+            return
+        run, tokenizer = f"trl-{secrets.token_hex(6)}", self._trainer.processing_class
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._client.end_run)
+            tokens = self._on_main(lambda: canary_tokens(tokenizer, self._engines()))
+            self._on_main(lambda: self._client.begin_run(run))
+            self._canaries = CanaryMaker(tokens, self._compute_dtype(), tolerance=self._tolerance)
+            self._publisher = Publisher(
+                self._client, self.model, tokenizer, run=run, folder=self._folder
+            )
+            cleanup.callback(self._publisher.close)
+            self._version = -1
+            self._published_step: int | None = None
+            self._is_holding = True
+            cleanup.callback(setattr, self, "_is_holding", False)
+            yield
 
     def current_version(self) -> int:
         """Publishes the weights if they have changed."""
         if self._published_step != self._trainer.state.global_step:
-            # Not TRL's step, which goes back when training starts again.
             self._version += 1
             self._staged = []
-            if self._has_probed:
-                self._stage(self._canary())
+            if self._version:
+                self._stage(self._canaries.make(self.logprobs))
                 self._on_main(lambda: self._staged[0]())
             else:
                 self._publish_after_probe()
-                self._has_probed = True
             self._published_step = self._trainer.state.global_step
         return self._version
-
-    def forget(self) -> None:
-        """For when the weights may change without a step, as when a checkpoint is loaded."""
-        self._published_step = None
-
-    def close(self) -> None:
-        self._publisher.close()
 
     @torch.no_grad()
     def logprobs(self, token_ids: list[int]) -> list[float]:
@@ -84,22 +98,18 @@ class WeightSync:
         return function(self.model, *arguments)
 
     def _publish_after_probe(self) -> None:
-        tokenizer = self._trainer.processing_class
-        self._canary_ids = self._on_main(lambda: canary_tokens(tokenizer, self._client.engines()))
         # Scaling small float16 weights down would lose digits for good.
         can_scale = all(weight.dtype != torch.float16 for weight in self.model.parameters())
-        with probing(self, self._canary_ids, base=can_scale, adapter=self._is_peft) as probe:
+        tokens, staged = self._canaries.token_ids, self._staged
+        with probing(self, tokens, base=can_scale, adapter=self._is_peft) as probe:
             self._stage(probe.canary, with_base=True, probe=True)
-        self._stage(self._canary(), with_base=True)
-        self._on_main(lambda: probe.require_followed(self._staged[0](), self._staged[1](), None))
+        self._stage(self._canaries.make(self.logprobs), with_base=True)
+        self._on_main(lambda: probe.require_followed(staged[0](), staged[1](), self._tolerance))
 
-    def _canary(self) -> Canary:
-        return Canary(
-            token_ids=self._canary_ids,
-            logprobs=self.logprobs(self._canary_ids),
-            tolerance=NO_TOLERANCE,
-            mean_tolerance=MEAN_16_BIT_TOLERANCE,
-        )
+    def _compute_dtype(self) -> torch.dtype:
+        args = self._trainer.args
+        dtype: torch.dtype = self.model.dtype
+        return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else dtype
 
     def _stage(self, canary: Canary, with_base: bool = False, probe: bool = False) -> None:
         publisher, version, keep = self._publisher, self._version, self._staged.append

@@ -14,15 +14,12 @@ from vigor_proto import Canary, Policy
 from vigor_trainer.config import Config
 from vigor_trainer.loop.shared_learner import SharedLearner
 from vigor_trainer.publish import Publisher
-from vigor_trainer.publish.canary import MEAN_16_BIT_TOLERANCE, NO_TOLERANCE, canary_tokens
+from vigor_trainer.publish.canary import CanaryMaker, canary_tokens
 from vigor_trainer.publish.probe import probing
 from vigor_trainer.publish.publisher import Announce
 from vigor_trainer.publish.shared_memory import shared_memory_folder
 from vigor_trainer.publish.threads import in_daemon_thread
 
-_FLOAT32_TOLERANCE = 0.01
-# In float32 each token is a test by itself, and on a CPU a longer text costs a third of a step.
-_FLOAT32_CANARY_TOKENS = 32
 _VERSION_FOLDERS = "v[0-9]*-" + "[0-9a-f]" * 8
 
 
@@ -33,8 +30,9 @@ class Pushes:
         self.run = run
         self._learner = learner
         self._config = config
-        self._canary_ids = canary_tokens(tokenizer, client.engines())
-        self._tolerance, self.mean_tolerance = _tolerances(config, learner.dtype)
+        tokens, engine = canary_tokens(tokenizer, client.engines()), config.engine
+        self._canaries = CanaryMaker(tokens, learner.dtype, engine.dtype, engine.canary_tolerance)
+        self.mean_tolerance = self._canaries.mean_tolerance
         self._loading: deque[tuple[int, Future[Policy]]] = deque()
         self._has_probed = False
         self._cleanup = contextlib.ExitStack()
@@ -58,7 +56,7 @@ class Pushes:
             self._push_after_probe(version)
             self._has_probed = True
             return
-        announce = self._stage(version, self._canary())
+        announce = self._stage(version, self._canaries.make(self._learner.logprobs))
         self._leave_gpus()
         previous = self._loading[-1][1] if self._loading else None
         self._loading.append((version, _in_background(announce, after=previous)))
@@ -79,22 +77,13 @@ class Pushes:
         sends_base = not (has_lora and self._config.starts_engines)
         # Both are staged before either is sent, so that only an engine can keep the true
         # weights from following the probe.
-        with probing(self._learner, self._canary_ids, base=sends_base, adapter=has_lora) as probe:
+        tokens = self._canaries.token_ids
+        with probing(self._learner, tokens, base=sends_base, adapter=has_lora) as probe:
             announce_probe = self._stage(version, probe.canary, sends_base, probe=True)
-        announce = self._stage(version, self._canary(), sends_base)
+        announce = self._stage(version, self._canaries.make(self._learner.logprobs), sends_base)
         self._leave_gpus()
         probed = announce_probe()
         probe.require_followed(probed, announce(), self._config.engine.canary_tolerance)
-
-    def _canary(self) -> Canary:
-        is_float32 = self._tolerance != NO_TOLERANCE
-        tokens = self._canary_ids[: _FLOAT32_CANARY_TOKENS if is_float32 else None]
-        return Canary(
-            token_ids=tokens,
-            logprobs=self._learner.logprobs(tokens),
-            tolerance=self._tolerance,
-            mean_tolerance=self.mean_tolerance,
-        )
 
     def _stage(
         self, version: int, canary: Canary, with_base: bool = False, probe: bool = False
@@ -139,18 +128,6 @@ def _broadcasts_beside_fsdp(config: Config) -> bool:
     is_sharded = distributed.is_initialized() and distributed.get_world_size() > 1
     is_broadcast = config.engine.transport == "broadcast" and not config.trainer.lora
     return is_broadcast and is_sharded and torch.cuda.is_available()
-
-
-def _tolerances(config: Config, dtype: torch.dtype) -> tuple[float, float]:
-    """For the worst token, and for the mean over tokens."""
-    engine = config.engine
-    engines_use_float32 = engine.dtype == "float32" or (
-        engine.dtype == "auto" and not torch.cuda.is_available()
-    )
-    if engines_use_float32 and dtype == torch.float32 and not engine.canary_tolerance:
-        return _FLOAT32_TOLERANCE, _FLOAT32_TOLERANCE
-    # In 16 bits, rounding alone can send one token to another expert, and so far off.
-    return NO_TOLERANCE, engine.canary_tolerance or MEAN_16_BIT_TOLERANCE
 
 
 def _in_background(announce: Announce, after: Future[Policy] | None) -> Future[Policy]:
