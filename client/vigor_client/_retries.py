@@ -29,6 +29,11 @@ class RetrySettings:
 class RetryBudget:
     """Paces the retries of one call, and gives up a fixed time after its first failure."""
 
+    timeouts: int
+    """Of its failures so far, those in which a replica was silent."""
+    _first_failure: float | None
+    _pause: float
+
     def __init__(self, io: Io, settings: RetrySettings, subject: str) -> None:
         self._io = io
         self.settings = settings
@@ -65,7 +70,7 @@ class RetryBudget:
         return time.monotonic() - self._began
 
     def _forget_failures(self) -> None:
-        self._first_failure: float | None = None
+        self._first_failure = None
         self._pause = 0.05
         self.timeouts = 0
 

@@ -103,6 +103,24 @@ async def test_a_stalled_leader_that_wakes_touches_no_engine(engine, replica, sh
     assert (sim.counts["/collective_rpc"], sim.weights) == (2, "/w/2")
 
 
+async def test_a_leader_that_stalled_just_before_its_load_does_not_send_it(
+    engine, replica, shared, short_leases
+):
+    sim = await engine()
+    leader, other = await replica(sim, **shared), await replica(sim, **shared)
+    sim.broken_routes["/pause"] = "hang"
+    put = asyncio.create_task(other.put(1, "/w/1"))
+    await eventually(lambda: sim.counts["/pause"])
+    # The last question before a load is which adapters the engine has.
+    sim.broken_routes, asked = {"/v1/models": "hang"}, sim.counts["/v1/models"]
+    await eventually(lambda: sim.counts["/v1/models"] > asked)
+    cut_off(leader)
+    await eventually(lambda: other.pool.view.term)
+    sim.broken_routes.clear()
+    assert (await put).status_code == 200
+    assert sim.counts["/collective_rpc"] == 1
+
+
 async def test_a_stalled_replica_keeps_nothing_from_before_a_reload(
     engine, replica, shared, short_leases
 ):

@@ -81,6 +81,7 @@ async def peer_timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
     frozen the event loop is, it gets that many turns in which to read an answer that has arrived.
     """
     loop, tick_s = asyncio.get_running_loop(), seconds / _TIMEOUT_TICKS
+    timer: asyncio.TimerHandle
 
     def tick(left: int) -> None:
         nonlocal timer

@@ -63,7 +63,7 @@ def judge(facts: Mapping[str, Any]) -> RedisFindings:
         findings.warnings.append("INFO is refused, so its settings cannot be checked")
     elif facts.get("aof_enabled") == 0:
         findings.warnings.append("appendonly is off, so a restart of Redis loses the open batches")
-    elif (fsync := facts.get("appendfsync", "always")) != "always":
+    elif (fsync := facts.get("appendfsync")) not in (None, "always"):
         findings.warnings.append(f"appendfsync is {fsync}, so a crash can lose the last writes")
     return findings
 
@@ -100,7 +100,7 @@ async def _inspect(redis: Redis, prefix: str) -> RedisFindings:
     with contextlib.suppress(ResponseError):
         facts |= await redis.info()
     with contextlib.suppress(ResponseError):
-        facts |= await redis.config_get("appendfsync")
+        facts["appendfsync"] = (await redis.config_get("appendfsync")).get("appendfsync")
     findings = judge(facts)
     try:
         await redis.register_script(_PROBE)([prefix])

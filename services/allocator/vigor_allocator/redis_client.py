@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Self
 
 from redis import exceptions
@@ -97,16 +97,17 @@ class RedisClient(Redis):
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         """One retry covers a connection that is left from before a restart or a failover."""
+        execute: Callable[..., Awaitable[Any]] = super().execute_command
         try:
             async with peer_timeout(TIMEOUT_S):
                 try:
-                    return await super().execute_command(*args, **options)
+                    return await execute(*args, **options)
                 except RedisError as error:
                     if _is_from_a_replica(error):
                         await self._connections.drop_all()
                     elif not isinstance(error, exceptions.ConnectionError):
                         raise
-                return await super().execute_command(*args, **options)
+                return await execute(*args, **options)
         except TimeoutError:
             # Each of the other connections to a lost machine would cost a timeout too.
             await self._connections.drop_all()

@@ -167,6 +167,7 @@ class ManagedEngine:
             for name in await self._loras():
                 await self.set_label(UNVERIFIED_LABEL)
                 await self.api.unload_lora(name)
+            await self.leader.confirm_leadership()
             await source.transfer(self, label)
             self.label = label
             await self.leader.confirm_leadership()
