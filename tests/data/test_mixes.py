@@ -111,7 +111,7 @@ def test_a_resume_is_exact_and_may_change_the_weights(configure):
         ("weight = 3", "weight = true", "the source 'math': weight: .* not True"),
         ("weight = 3", "wieght = 3", "'math' has the unknown key 'wieght'; did you mean weight"),
         ('name = "math"', 'name = "code"', "2 sources have the name 'code'"),
-        ('name = "math"', 'name = "a/b"', "name: give up to 64 letters.* not 'a/b'"),
+        ('name = "math"', 'name = "a/b"', "name: give 1 to 64 characters.* not 'a/b'"),
         ('path = "math.jsonl"', "", "the source 'math' needs one path"),
         ('"boxed"', '"round"', "the source 'math': task.format: "),
         ('{ code = "code.csv", other = "math.jsonl" }', '[{path = "a", weight = 2}]', "set 'a'"),

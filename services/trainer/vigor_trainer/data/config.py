@@ -30,8 +30,8 @@ MAX_SOURCES = 1024
 _MOST_WEIGHT = 1e12
 # reasoning-gym seeds a problem with `seed` plus its place, so near seeds give the same problems.
 _HELD_OUT_SEEDS, _HELD_OUT_SIZE = 10**9, 200
-# A name becomes part of prompt ids, and of the names of metrics.
-_SOURCE_NAME = re.compile(r"\w[\w.+ -]{0,63}")
+# A name becomes part of prompt ids, and of the names of metrics, whose levels "/" divides.
+_SOURCE_NAME = re.compile(r"(?!\s)[^/\x00-\x1f\x7f-\x9f]{1,64}")
 
 
 class _ReadingConfig(Strict):
@@ -123,7 +123,7 @@ class SourceConfig(_ReadingConfig):
     @classmethod
     def _is_a_name(cls, name: Any) -> Any:
         if not (isinstance(name, str) and _SOURCE_NAME.fullmatch(name)):
-            raise ValueError(f"give up to 64 letters, digits, spaces or _.+-, not {name!r:.80}")
+            raise ValueError(f"give 1 to 64 characters with no slash, not {name!r:.80}")
         return name
 
     @field_validator("weight", mode="before")
