@@ -47,6 +47,8 @@ class Judge:
     def __init__(self, settings: JudgeSettings, registry: CollectorRegistry) -> None:
         self._server = JudgeServer(settings, registry) if settings.judge_url else None
         self._opinions: ResultCache[Opinion] = ResultCache(_REMEMBERED_OPINIONS)
+        # Each call's messages hold a copy of the prompt, so only the next few calls have any.
+        self._prepared = asyncio.Semaphore(4 * settings.judge_concurrency)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -89,10 +91,12 @@ class Judge:
             return Verdict(status="invalid_task", detail="the rubric is empty")
         if not reply.strip():
             return Verdict(status="ok", reward=0, detail="the reply is empty")
-        messages = judge_messages(task.rubric, prompt, task.reference, reply)
-        key = hashlib.sha256(json.dumps(messages).encode()).digest()
         try:
-            opinion = await self._opinions.get(key, partial(_ask, self._server, messages, reply))
+            async with self._prepared:
+                messages = judge_messages(task.rubric, prompt, task.reference, reply)
+                key = hashlib.sha256(json.dumps(messages).encode()).digest()
+                ask = partial(_ask, self._server, messages, reply)
+                opinion = await self._opinions.get(key, ask)
         except JudgeUnavailable as error:
             return _error(f"the judge is unavailable: {error}")
         except JudgeMisconfigured as error:
