@@ -120,7 +120,10 @@ class CodeTask(_Tagged):
 
     def with_stored_tests(self, test_sets: dict[str, bytes]) -> "CodeTask":
         """Replaces a large test set by its hash, and adds its body to `test_sets` under that."""
-        if len(body := self.tests.model_dump_json().encode()) <= LARGEST_INLINE_TESTS:
+        # A set that uses none of these keeps the body, and so the hash, that 0.1.0 gave it.
+        options = ("ignore_case", "ignore_spacing", "checker")
+        unused = {name for name in options if getattr(self.tests, name, None) in (None, False)}
+        if len(body := self.tests.model_dump_json(exclude=unused).encode()) <= LARGEST_INLINE_TESTS:
             return self
         stored = StoredTests(style="stored", sha256=hashlib.sha256(body).hexdigest())
         test_sets[stored.sha256] = body

@@ -1,6 +1,7 @@
 import json
 import tomllib
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import tomli_w
@@ -13,6 +14,7 @@ from vigor_proto.batches import Allocation
 from vigor_trainer.config import Config, load_config
 from vigor_trainer.data import load_dataset
 from vigor_trainer.loop.batch_builder import BatchBuilder
+from vigor_trainer.loop.metrics import source_metrics
 from vigor_trainer.store.changes import changes_since, stored_form
 
 MIX = """
@@ -122,6 +124,20 @@ def test_a_bad_source_is_named(configure, old, new, message):
     with pytest.raises(VigorError, match=message) as refusal:
         configure(MIX.replace(old, new))
     assert "list[" not in str(refusal.value)
+
+
+def test_each_source_has_the_reward_of_its_first_rounds():
+    def group(prompt_id, *rewards):
+        rollouts = [
+            SimpleNamespace(reward=r, round=n // 2, audit=False) for n, r in enumerate(rewards)
+        ]
+        return SimpleNamespace(prompt_id=prompt_id, rollouts=rollouts)
+
+    groups = [group("a1", 0, 1, 1, 1), group("b1", 0, 0), group("a2", 1, 1), group("c1")]
+    assert source_metrics(groups, lambda prompt_id: prompt_id[0]) == {
+        "a": {"prompts": 2, "reward": 0.75},
+        "b": {"prompts": 1, "reward": 0},
+    }
 
 
 def test_a_source_too_small_for_its_share_is_named(configure):
