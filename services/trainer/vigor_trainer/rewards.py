@@ -6,7 +6,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from vigor_proto import CustomTask, FormatTask, JudgeTask, LengthTask, MathTask, VigorError
 from vigor_proto.rewards import CORRECT
-from vigor_proto.tasks import PartsTask, RewardPart, SingleTask, VerifiedTask
+from vigor_proto.tasks import GymTask, PartsTask, RewardPart, SingleTask, Task, VerifiedTask
 from vigor_trainer.config import Config
 from vigor_trainer.config.rewards import RewardConfig
 from vigor_trainer.data import DataConfig, Example
@@ -51,12 +51,13 @@ def task_of(config: Config, example: Example, source: str | None = None) -> Veri
     return PartsTask(parts=parts)
 
 
-def gold_of(task: VerifiedTask) -> Any:
+def gold_of(task: Task) -> Any:
     """The right answer, for a reader of the run's files. None where there is no short one."""
     if isinstance(task, PartsTask):
         return gold_of(task.parts[CORRECT].task) if CORRECT in task.parts else None
-    if isinstance(task, CustomTask):
-        answer = task.data.get("answer") if isinstance(task.data, dict) else None
+    if isinstance(task, CustomTask | GymTask):
+        row = task.data if isinstance(task, CustomTask) else task.entry
+        answer = row.get("answer") if isinstance(row, dict) else None
         return answer if isinstance(answer, str | int | float) else None
     return task.reference if isinstance(task, JudgeTask) else getattr(task, "answer", None)
 
