@@ -5,6 +5,7 @@ import copy
 import re
 import secrets
 import shutil
+import time
 
 import httpx
 import peft
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.processes import wait_until
 from tests.support.real_engines import Training, counted
+from tests.support.spans import assert_true_to_its_versions
 from tests.support.tiny_models import save_tiny_model
 from vigor_client import AllocatorError
 from vigor_proto import Canary
@@ -274,6 +276,47 @@ def test_both_serve_each_adapter_on_the_right_base(client, engines, run, models,
     client.set_policy({"version": 6, "run": run, "path": str(models[0])})
     assert_pool_generates_as(client, engines, loaded[0])
     assert not any(map(loaded_adapters, engines.values()))
+
+
+@pytest.mark.parametrize("transport", ["folder", "adapter"])
+def test_each_span_of_an_interrupted_rollout_has_its_versions_logprobs(
+    client, allocator, run, models, loaded, tmp_path, transport
+):
+    tokenizer, held = AutoTokenizer.from_pretrained(models[0]), {0: loaded[0]}
+
+    def push(version):
+        if transport == "adapter":
+            held[version] = model = adapted(loaded[0], version)
+            push_adapter(
+                Publisher(client, model, tokenizer, run=run, folder=tmp_path), model, version
+            )
+        else:
+            held[version] = model = loaded[version % 2]
+            update = {"path": str(models[version % 2]), "canary": canary_of(model)}
+            client.set_policy({"version": version, "run": run, **update})
+
+    def failures():
+        lines = httpx.get(f"{allocator.url}/metrics", timeout=60).text.splitlines()
+        return [line for line in lines if line.startswith("vigor_allocator_engine_failures_total")]
+
+    before = failures()
+    request = batch(max_tokens=160, temperature=0.8, stop=["e", "ab"])
+    request |= {"id": f"cut-{run}", "pin_policy": False}
+    client.submit(request)
+    wait_until(lambda: all(engine.running for engine in client.engines()), "both to have work")
+    for version in range(1, 9):
+        push(version)
+        time.sleep(0.5)
+    groups = client.run(request).groups
+    gap = max(
+        assert_true_to_its_versions(r, g.prompt_token_ids, held.get, tokenizer, request["sampling"])
+        for g in groups
+        for r in g.rollouts
+    )
+    spans = [len(rollout.spans) for group in groups for rollout in group.rollouts]
+    print(f"{sum(spans)} spans in {len(spans)} rollouts; the largest gap is {gap:.2g}")
+    assert max(spans) >= 3 and ready(client) == {"vllm", "sglang"}
+    assert failures() == before and "cannot interrupt" not in allocator.log()
 
 
 def test_lora_training_matches_both(client, allocator, engines, run, models, tmp_path):

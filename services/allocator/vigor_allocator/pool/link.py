@@ -39,6 +39,7 @@ _LabelCheck = asyncio.Task[EngineFault | None]
 
 
 class Link:
+    engine: EngineRecord
     api: EngineApi
 
     def __init__(
