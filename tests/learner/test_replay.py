@@ -89,6 +89,51 @@ def test_a_replayed_update_is_the_loss_against_the_first_logprobs(
     assert (stats.clip_fraction > 0) == (advantage == "grpo")
 
 
+@pytest.mark.parametrize("correction", ["truncated", "decoupled"])
+@pytest.mark.parametrize("name", TOKEN_LOSSES)
+def test_each_token_is_corrected_for_the_version_that_sampled_it(
+    tiny_model, model, groups, name, correction
+):
+    older = copy.deepcopy(model)
+    older.lm_head.weight.data *= 5
+    for group in groups:
+        for place, rollout in enumerate(group.rollouts):
+            cut = len(rollout.token_ids) // 2
+            stale = logprobs_of(older, group.prompt_token_ids, rollout.token_ids).tolist()[:cut]
+            spans = [(cut, 0), (len(rollout.token_ids) - cut, 1)]
+            group.rollouts[place] = changed(
+                rollout,
+                logprobs=stale + rollout.logprobs[cut:],
+                spans=[{"tokens": tokens, "policy_version": version} for tokens, version in spans],
+            )
+    loss = {"name": name, "weighting": "prompt", "cispo_cap": 1.1, "correction": correction}
+    if name == "gspo":  # Its own clips are so narrow that the replayed update would be empty.
+        loss |= {"clip_low": 0.2, "clip_high": 0.5}
+    learner = build_learner(
+        tiny_model,
+        loss=loss | {"truncated_cap": 1.3, "decoupled_bound": 1.3},
+        optimizer={"lr": RATE * 1e8},
+        trainer={"max_logprob_gap": 10},
+        replay={"updates": 1},
+    )
+
+    def token_loss(now, rollout, group):
+        first = logprobs_of(model, group.prompt_token_ids, rollout.token_ids).detach()
+        weight = (first - torch.tensor(rollout.logprobs)).exp()
+        weight = weight.clamp(max=1.3) if correction == "truncated" else weight * (weight <= 1.3)
+        if name == "gspo":  # The rollout's ratio, with each token's own gradient.
+            ratio = ((now - first).mean().detach() + now - now.detach()).exp()
+            return weight * clipped(ratio, rollout.advantage, 0.2, 0.5, 1e9)
+        return weight * TOKEN_LOSSES[name](now, first, rollout.advantage)
+
+    stats, fall = train(learner, groups)
+    assert stats.logprob_gap_max > 0.3
+    fresh = {tensor: values / RATE for tensor, values in fall.items()}
+    assert_same(fresh, plain_gradient(model, groups, token_loss=token_loss)[1], tolerance=1e-3)
+    _, expected = plain_gradient(moved(model, learner), groups, token_loss=token_loss)
+    assert_same(replay(learner)[1], expected, tolerance=1e-3)
+
+
 def test_each_update_takes_one_mini_batch_with_the_logprobs_from_before_its_step(tiny_model, model):
     groups = random_groups(model, sizes=(3, 3, 2))[:2]
     settings = {"optimizer": {"lr": RATE * 1e8}, "trainer": {"max_logprob_gap": 10}}

@@ -202,7 +202,7 @@ def test_metrics_reach_tensorboard_and_prometheus_once_each(experiment, monkeypa
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     port, pages = free_port(), []
-    overrides = ["--logging.tensorboard=true", f"--logging.metrics_port={port}"]
+    overrides = [NO_EVAL, "--logging.tensorboard=true", f"--logging.metrics_port={port}"]
     interrupt(experiment, "run", overrides, at=3)
     after_each_step(monkeypatch, lambda _: pages.append(httpx.get(f"http://127.0.0.1:{port}").text))
     run = experiment.train("run", *overrides)

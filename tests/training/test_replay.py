@@ -55,6 +55,7 @@ def test_with_staleness_the_next_batch_generates_during_replay(experiment, monke
     submit, replay, ids = SubmittedBatches.submit, SharedLearner.replay, {}
 
     def noting_ids(batches, batch):
+        assert (batch.pin_policy, batch.min_policy_version) == (False, max(0, batch.step - 2))
         ids[batch.step] = batch.id
         submit(batches, batch)
 

@@ -81,10 +81,7 @@ class Display:
 
     def step(self, line: Line, steps: int | None, progress: float) -> None:
         self._bar.update(self._task, completed=progress)
-        if "step_s" in line:
-            self.say(_step_text(line, steps) + self._time_left(progress))
-        if "eval" in line:
-            self.scores(line)
+        self.say(_step_text(line, steps) + self._time_left(progress))
 
     def scores(self, line: Line) -> None:
         self.say(f"step {line['step']}  held-out  {scores_text(line['eval'])}")

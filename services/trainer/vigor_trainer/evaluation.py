@@ -34,6 +34,8 @@ class Scored:
     correctness: list[float]
     completions: list[str]
     """Empty unless they were asked for."""
+    versions: set[int]
+    """The policy versions that wrote them."""
     error: str | None
 
 
@@ -61,12 +63,19 @@ class Evaluator:
             for example in dataset.examples[: config.eval.max_prompts]
         ]
 
-    def generate(self, version: int, watch: Watch) -> dict[str, list[Scored]]:
-        """Each set's prompts. The seeds are the same each time, so that scores vary less."""
-        sets: defaultdict[str, list[Scored]] = defaultdict(list)
+    def batches(self, version: int | None) -> list[Batch]:
+        """With no `version`, they take whatever the engines hold, and make no push wait.
+
+        The seeds are the same each time, so that scores vary less.
+        """
         size = max(1, _ROLLOUTS_PER_BATCH // self._config.eval.samples)
-        for start in range(0, len(self._prompts), size):
-            batch = self._batch(self._prompts[start : start + size], version)
+        starts = range(0, len(self._prompts), size)
+        return [self._batch(self._prompts[start : start + size], version) for start in starts]
+
+    def generate(self, batches: Sequence[Batch], watch: Watch) -> dict[str, list[Scored]]:
+        """Each set's prompts."""
+        sets: defaultdict[str, list[Scored]] = defaultdict(list)
+        for batch in batches:
             watch.batch_id = batch.id
             scored = self._run(batch)
             for prompt in batch.prompts:
@@ -104,17 +113,23 @@ class Evaluator:
             rewards=[rollout.reward for rollout in group.rollouts],
             correctness=[rollout.correctness for rollout in group.rollouts],
             completions=[rollout.text for rollout in group.rollouts if self._keep_completions],
+            versions={
+                version
+                for rollout in group.rollouts
+                for version in (rollout.policy_version, rollout.newest_policy_version)
+            },
             error=str(group.error) if group.outcome == "error" else None,
         )
 
-    def _batch(self, prompts: list[Prompt], version: int) -> Batch:
+    def _batch(self, prompts: list[Prompt], version: int | None) -> Batch:
         config = self._config
         own = config.eval.model_dump(include=set(Sampling.model_fields), exclude_none=True)
         return Batch(
             id=f"eval-{secrets.token_hex(8)}",
             prompts=prompts,
             seed=config.run.seed,
-            min_policy_version=version,
+            min_policy_version=version or 0,
+            pin_policy=version is not None,
             strategy=Method.model_validate({"name": "uniform", "rollouts": config.eval.samples}),
             sampling=until_end_of_turn(config.sampling.model_copy(update=own), self._sets),
             deadline_s=config.batch.deadline_s,
@@ -132,12 +147,19 @@ class Evaluator:
         return [prompt for prompt in prompts if not prompt.error]
 
 
+def versions_of(sets: Mapping[str, Sequence[Scored]]) -> tuple[int, int]:
+    """The oldest and the newest policy version that were scored."""
+    versions = {v for prompts in sets.values() for prompt in prompts for v in prompt.versions}
+    return min(versions), max(versions)
+
+
 def evaluate_once(
     config: Config, urls: Sequence[str], *, name: str, as_json: bool, output: Path | None
 ) -> None:
     """`vigor eval`. `name` says what the config's model is, if the engines were started for it.
 
     Engines that are given by URL get no weights, so a run that shares them keeps its policy.
+    Its pushes go on, and the result names the versions that wrote the rollouts.
     """
     if output:
         with writing(output):
@@ -150,15 +172,17 @@ def evaluate_once(
         display.warn(*inputs.warnings)
         display.doing("waiting for the engines")
         wait_for_engines(config, urls, display.warn)
-        if not config.starts_engines:
-            name = f"what the engines hold (policy version {client.policy().version})"
-        elif adapter := config.model.adapter:
+        if config.starts_engines and (adapter := config.model.adapter):
             # Merged into 16-bit weights, most of a small update would be rounded away.
             run = f"eval-{secrets.token_hex(6)}"
             client.set_policy(PolicyUpdate(version=0, run=run, adapter=str(adapter)))
         display.doing("evaluating")
         with closing(Watch(urls, display.warn)) as watch:
-            scored = evaluator.generate(version=0, watch=watch)
+            scored = evaluator.generate(evaluator.batches(version=None), watch)
+    if not config.starts_engines:
+        oldest, newest = versions_of(scored)
+        versions = f"version {oldest}" if oldest == newest else f"versions {oldest} to {newest}"
+        name = f"what the engines hold (policy {versions})"
     scores = evaluator.metrics(scored)
     print(
         json.dumps({"model": name, **scores})

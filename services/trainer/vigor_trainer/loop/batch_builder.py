@@ -9,12 +9,14 @@ from vigor_core.mix import WeightedSource
 from vigor_proto import Batch, Group, Prompt
 from vigor_trainer.config import Config
 from vigor_trainer.data import Dataset, until_end_of_turn
+from vigor_trainer.loop.schedule import Schedule
 from vigor_trainer.rewards import task_of
 
 
 class BatchBuilder:
     def __init__(self, config: Config, dataset: Dataset) -> None:
         self._config = config
+        self.schedule = Schedule(config.trainer.max_staleness)
         self._examples = {example.id: example for example in dataset.examples}
         self._sampling = until_end_of_turn(config.sampling, [dataset])
         recipe = config.recipe()
@@ -38,7 +40,8 @@ class BatchBuilder:
                 "run": run,
                 "seed": config.run.seed,
                 "step": step,
-                "min_policy_version": max(0, step - 1 - config.trainer.max_staleness),
+                "min_policy_version": self.schedule.oldest_version(step),
+                "pin_policy": self.schedule.pins_policy,
                 "prompts": list(map(self._prompt, self._drawn[step])),
                 "sampling": self._sampling,
                 "success_threshold": config.batch.success_threshold,

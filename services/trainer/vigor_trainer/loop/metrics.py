@@ -71,6 +71,7 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "error_groups": sum(group.outcome == "error" for group in groups),
         "group_sizes": {str(size): sizes[size] for size in sorted(sizes)},
         "staleness": max((step - 1 - rollout.policy_version for rollout in every), default=0),
+        "continued_rollouts": sum(r.policy_version != r.newest_policy_version for r in every),
         **_audit_metrics(groups),
     }
 

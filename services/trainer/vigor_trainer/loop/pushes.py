@@ -34,6 +34,7 @@ class Pushes:
         self._canaries = CanaryMaker(tokens, learner.dtype, engine.dtype, engine.canary_tolerance)
         self.mean_tolerance = self._canaries.mean_tolerance
         self._loading: deque[tuple[int, Future[Policy]]] = deque()
+        self._next_push_waits_for: list[Future[Any]] = []
         self._has_probed = False
         self._cleanup = contextlib.ExitStack()
         self._publisher = Publisher(
@@ -58,10 +59,20 @@ class Pushes:
             return
         announce = self._stage(version, self._canaries.make(self._learner.logprobs))
         self._leave_gpus()
-        previous = self._loading[-1][1] if self._loading else None
-        self._loading.append((version, _in_background(announce, after=previous)))
-        if _broadcasts_beside_fsdp(self._config):
+        loaded = _in_background(announce, after=self._next_push_waits_for)
+        self._loading.append((version, loaded))
+        self._next_push_waits_for = [loaded]
+        if self.blocks_training:
             self.wait_for(version)
+
+    @property
+    def blocks_training(self) -> bool:
+        """Whether `start` waits until the engines hold its version."""
+        return _broadcasts_beside_fsdp(self._config)
+
+    def hold_until(self, work: Future[Any]) -> None:
+        """The engines get no later version until `work` has succeeded."""
+        self._next_push_waits_for.append(work)
 
     def wait_for(self, version: int) -> None:
         """Returns once the engines hold that version."""
@@ -130,10 +141,10 @@ def _broadcasts_beside_fsdp(config: Config) -> bool:
     return is_broadcast and is_sharded and torch.cuda.is_available()
 
 
-def _in_background(announce: Announce, after: Future[Policy] | None) -> Future[Policy]:
+def _in_background(announce: Announce, after: list[Future[Any]]) -> Future[Policy]:
     def in_turn() -> Policy:
-        if after:
-            after.result()
+        for work in after:
+            work.result()
         return announce()
 
     return in_daemon_thread(in_turn)

@@ -1,8 +1,9 @@
 """Records a step in the run folder, the screen, the sinks and the report."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vigor_trainer.display import Display
@@ -24,37 +25,55 @@ class Recorder:
     tokenizer: Any
     steps: int | None
     _report_due: float = 0.0
+    _unpublished: deque[Line] = field(default_factory=deque)
+    """Weights & Biases takes each step once and in order, so the sinks wait for a step's scores."""
+    _awaiting_scores: set[int] = field(default_factory=set)
 
     def record(
-        self,
-        line: Line,
-        results: StepResults | None,
-        progress: float,
-        awaits_evaluation: bool = False,
+        self, line: Line, results: StepResults, progress: float, awaits_evaluation: bool
     ) -> None:
-        if results:
-            step = line["step"]
-            self.folder.history.append([history_line(step, results)])
-            self.folder.samples.append(sample_lines(step, results, self.tokenizer))
+        step = line["step"]
+        self.folder.history.append([history_line(step, results)])
+        self.folder.samples.append(sample_lines(step, results, self.tokenizer))
         self.folder.metrics.append([line])
         self.display.step(line, self.steps, progress)
-        # Weights & Biases takes each step only once, so the sinks wait for the whole line.
-        if not awaits_evaluation:
-            self._publish(line, progress)
+        self._unpublished.append(line)
+        if awaits_evaluation:
+            self._awaiting_scores.add(step)
+        self._publish(progress)
 
-    def last_line(self) -> Line | None:
-        lines = self.folder.metrics.read()
-        return lines[-1] if lines else None
+    def await_scores(self, line: Line) -> None:
+        """For the line of the step at which a launch begins."""
+        self._unpublished.append(line)
+        self._awaiting_scores.add(line["step"])
 
-    def complete_last_line(self, line: Line, progress: float) -> None:
-        """Rewrites the last line of the metrics, now with its evaluation."""
-        self.folder.metrics.replace_last(line)
+    def add_time(self, seconds: Mapping[str, float]) -> None:
+        """For time spent after the newest line was logged, while that line waits for scores."""
+        if self._unpublished:
+            spent = self._unpublished[-1].setdefault("time", {})
+            spent |= {phase: spent.get(phase, 0) + seconds[phase] for phase in seconds}
+
+    def add_scores(self, step: int, scores: Line, progress: float) -> None:
+        line = next(line for line in self._unpublished if line["step"] == step)
+        line |= scores
+        self.folder.metrics.put(line)
         self.display.scores(line)
-        self._publish(line, progress)
+        self._awaiting_scores.remove(step)
+        self._publish(progress)
 
-    def _publish(self, line: Line, progress: float) -> None:
+    def stop(self) -> None:
+        """Gives up on the scores that are missing. A resume scores the last step in their place."""
+        while len(self._unpublished) > 1:
+            self._send(self._unpublished.popleft())
+        self.write_report()
+
+    def _send(self, line: Line) -> None:
         for sink in self.sinks:
             sink(line)
+
+    def _publish(self, progress: float) -> None:
+        while self._unpublished and self._unpublished[0]["step"] not in self._awaiting_scores:
+            self._send(self._unpublished.popleft())
         if progress == 1 or time.monotonic() >= self._report_due:
             self.write_report()
 

@@ -9,13 +9,13 @@ from vigor_proto import VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.connection import Watch, wait_for_engines
 from vigor_trainer.display import Display
-from vigor_trainer.evaluation import Evaluator
 from vigor_trainer.inputs import Inputs, check_inputs
 from vigor_trainer.learner.ranks import Ranks
 from vigor_trainer.lease import begin_run
 from vigor_trainer.loop.batch_builder import BatchBuilder
 from vigor_trainer.loop.batches import SubmittedBatches
 from vigor_trainer.loop.checkpointer import Checkpointer
+from vigor_trainer.loop.evaluations import Evaluations
 from vigor_trainer.loop.length import RunLength, RunPosition
 from vigor_trainer.loop.pushes import Pushes
 from vigor_trainer.loop.recorder import Recorder
@@ -134,7 +134,9 @@ def _assemble(
         batches=stack.enter_context(closing(SubmittedBatches(client))),
         learner=learner,
         pushes=stack.enter_context(closing(Pushes(config, client, learner, tokenizer, run))),
-        evaluator=Evaluator(config, client, eval_sets, display.warn),
+        evaluations=stack.enter_context(
+            closing(Evaluations(config, eval_sets, client, urls, display.warn))
+        ),
         checkpointer=Checkpointer(config.checkpoint, folder.checkpoints, learner, ranks.size),
         recorder=Recorder(folder, display, sinks, tokenizer, length.steps),
         display=display,

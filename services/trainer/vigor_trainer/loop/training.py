@@ -1,9 +1,11 @@
-"""The loop: select, generate and accumulate, update, replay, push, evaluate, log, checkpoint.
+"""The loop: select, generate and accumulate, update, replay, push, log, checkpoint.
 
 A request to stop interrupts any wait for the services, but never a call to the learner, since the
 ranks must stay in step. After a stop or an error, the last finished step is saved if it can be.
 """
 
+import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -12,10 +14,10 @@ from vigor_proto import Group, Summary, VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.connection import Watch
 from vigor_trainer.display import Display
-from vigor_trainer.evaluation import Evaluator
 from vigor_trainer.loop.batch_builder import BatchBuilder
 from vigor_trainer.loop.batches import SubmittedBatches, check_errors, check_versions
 from vigor_trainer.loop.checkpointer import Checkpointer
+from vigor_trainer.loop.evaluations import Evaluations
 from vigor_trainer.loop.length import RunLength, RunPosition
 from vigor_trainer.loop.metrics import Line, Stopwatch, batch_metrics, source_metrics
 from vigor_trainer.loop.pushes import Pushes
@@ -36,7 +38,7 @@ class Training:
     batches: SubmittedBatches
     learner: SharedLearner
     pushes: Pushes
-    evaluator: Evaluator
+    evaluations: Evaluations
     checkpointer: Checkpointer
     recorder: Recorder
     display: Display
@@ -50,6 +52,7 @@ class Training:
                 self._take_step()
             self.batches.close()
             self._wait_for_version(self.position.step)
+            self._evaluate_between_steps()
         except (Stopped, Exception) as error:
             self._save_after(error)
             raise
@@ -59,29 +62,30 @@ class Training:
         return self.length.progress(self.position)
 
     def _begin(self) -> None:
-        step, clock = self.position.step, Stopwatch()
+        step = self.position.step
         self.display.doing("giving the engines the weights")
         with self.stop.interruptible():  # No step is unsaved yet, and this push waits for engines.
             self._start_push(step)
             self.pushes.wait_for(step)
-        if step == 0 and self.config.data.eval_sets:
-            scores = self._evaluate(clock)
-            self.recorder.record({"step": 0, **scores, "time": dict(clock.seconds)}, None, 0.0)
-        elif (line := self.recorder.last_line()) and self._needs_evaluation(line):
-            # The last launch stopped between this step's update and its scores.
-            line |= self._evaluate(clock)
-            line["time"] |= clock.seconds
-            self.recorder.complete_last_line(line, self._progress)
+        lines = {line["step"]: line for line in self.recorder.folder.metrics.read()}
+        self.evaluations.restore(lines.values())
+        if self._is_evaluation_due():
+            # The first scores, or those that the last launch was stopped short of. They are waited
+            # for, so that a second stop cannot lose them.
+            self._start_evaluation()
+            self.recorder.await_scores(lines.get(step, {"step": step}))
+            self._evaluate_between_steps()
         self.display.start_clock(self._progress)
 
     def _take_step(self) -> None:
         clock = Stopwatch()
         line, results = self._learn(self.position.step + 1, clock)
+        is_evaluated = self._is_evaluation_due()
         try:
             self._push(clock)
-            line["step_s"] = clock.elapsed()
-            if self._needs_evaluation(line):
-                line |= self._evaluate(clock)
+            line["step_s"] = clock.elapsed() - clock.seconds.get("eval", 0)
+            if is_evaluated:
+                self._start_evaluation()
             if saving := self._progress == 1 or self.checkpointer.is_due():
                 self.display.doing("saving a checkpoint")
                 with clock("checkpoint"):
@@ -90,7 +94,7 @@ class Training:
             # Log the step before its checkpoint is committed, or a resume could miss a line.
             line |= {"step_s": line.get("step_s", clock.elapsed()), "time": dict(clock.seconds)}
             with self.checkpointer.failure_prevents_saving():
-                self.recorder.record(line, results, self._progress, self._needs_evaluation(line))
+                self.recorder.record(line, results, self._progress, is_evaluated)
         if saving:
             self.checkpointer.commit()
 
@@ -133,8 +137,7 @@ class Training:
         return {f"replay_{name}": value for name, value in asdict(stats).items()}
 
     def _submit_batches(self, step: int) -> None:
-        last = step + self.config.trainer.max_staleness
-        for ahead in filter(self.length.includes, range(step, last + 1)):
+        for ahead in filter(self.length.includes, self.builder.schedule.in_flight(step)):
             if ahead not in self.batches:
                 with self.stop.interruptible():
                     self.batches.submit(self.builder.batch(ahead, self.pushes.run))
@@ -165,6 +168,7 @@ class Training:
         arriving = self.batches.groups(step)
         while group := self._next_group(arriving):
             check_versions(group, batch.min_policy_version, step - 1)
+            self._record_scores()
             results.add(group, gold_of(prompts[group.prompt_id].task))
             self.display.doing(f"step {step}: {len(results)} of {len(prompts)} groups are in")
             temperature = prompts[group.prompt_id].temperature or batch.sampling.temperature
@@ -172,6 +176,7 @@ class Training:
                 self.learner.add(self.builder.for_training(step, group), temperature)
             del group  # Frees its tokens now, and not once the next group has been parsed.
         if self.config.engine.colocate:
+            self._wait_for_evaluations(clock)
             # The learner left the GPUs at the last push, so it has only stored these groups.
             with self.stop.interruptible():
                 self.client.sleep_engines()
@@ -183,10 +188,15 @@ class Training:
 
     def _push(self, clock: Stopwatch) -> None:
         step = self.position.step
-        self.display.doing(f"step {step}: pushing weights")
+        needed = self.builder.schedule.oldest_version(step + 1)
         with clock("push"):
+            if self.pushes.blocks_training:
+                self._wait_for_evaluations(clock)
+            self.display.doing(f"step {step}: pushing weights")
             self._start_push(step)
-            self._wait_for_version(step - self.config.trainer.max_staleness)
+            self._wait_for_evaluations(clock, before=needed)
+            self._wait_for_version(needed)
+        self._record_scores()
 
     def _start_push(self, version: int) -> None:
         self.stop.check()
@@ -197,21 +207,31 @@ class Training:
         with self.stop.interruptible():
             self.pushes.wait_for(version)
 
-    def _needs_evaluation(self, line: Line) -> bool:
-        """Whether the last finished step is due an evaluation that its `line` lacks."""
-        if "eval" in line or not self.config.data.eval_sets:
-            return False
-        steps, rollouts = self.config.eval.every, self.config.eval.every_rollouts
-        if self._progress == 1 or (steps and self.position.step % steps == 0):
-            return True
-        before = self.position.rollouts - line["generated_rollouts"]
-        return bool(rollouts and self.position.rollouts // rollouts > before // rollouts)
+    def _is_evaluation_due(self) -> bool:
+        return self.evaluations.is_due(self.position, is_last_step=self._progress == 1)
 
-    def _evaluate(self, clock: Stopwatch) -> Line:
-        self.display.doing("evaluating")
-        with clock("eval"), self.stop.interruptible():
-            self.pushes.wait_for(self.position.step)
-            return self.evaluator.metrics(self.evaluator.generate(self.position.step, self.watch))
+    def _start_evaluation(self) -> None:
+        """It scores one version, so the next push waits for it. Batches and steps go on."""
+        with self.stop.interruptible():
+            self.pushes.hold_until(self.evaluations.start(self.position).scores)
+
+    def _wait_for_evaluations(self, clock: Stopwatch, before: float = math.inf) -> None:
+        for evaluation in self.evaluations.pending:
+            if evaluation.step < before:
+                self._wait_for_version(evaluation.step)  # If its push failed, no scores will come.
+                self.display.doing(f"evaluating step {evaluation.step}")
+                with clock("eval"), self.stop.interruptible():
+                    evaluation.scores.result()
+
+    def _evaluate_between_steps(self) -> None:
+        """Waits for every evaluation, where there is no training to go on with."""
+        self._wait_for_evaluations(clock := Stopwatch())
+        self.recorder.add_time(clock.seconds)
+        self._record_scores()
+
+    def _record_scores(self) -> None:
+        for step, scores in self.evaluations.take_finished():
+            self.recorder.add_scores(step, scores, self._progress)
 
     def _save_after(self, error: BaseException) -> None:
         self.display.doing("saving a checkpoint")
@@ -221,4 +241,6 @@ class Training:
             self.checkpointer.save_if_possible()
         except VigorError as failure:
             self.display.warn(f"step {self.position.step} could not be saved: {failure}")
-        self.recorder.write_report()
+        with contextlib.suppress(VigorError):
+            self._record_scores()
+        self.recorder.stop()

@@ -23,8 +23,9 @@ class StepLog:
     def read(self) -> list[dict[str, Any]]:
         return [line for line, _ in self._lines_and_ends()]
 
-    def replace_last(self, line: dict[str, Any]) -> None:
-        lines = [*self.read()[:-1], line]
+    def put(self, line: dict[str, Any]) -> None:
+        """Rewrites the line of its step, or adds it."""
+        lines = {each["step"]: each for each in [*self.read(), line]}.values()
         replace_text(self.path, "".join(json.dumps(each) + "\n" for each in lines))
 
     def forget_after(self, step: int) -> None:
