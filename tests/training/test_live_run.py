@@ -3,7 +3,8 @@
 import httpx
 import pytest
 
-from tests.support.training import steps
+from tests.support.processes import free_port
+from tests.support.training import Experiment, steps
 from vigor_client import AllocatorError, Client
 from vigor_trainer.config import load_config
 from vigor_trainer.doctor.checklist import Checklist
@@ -45,3 +46,8 @@ def test_the_doctor_leaves_alone_a_run_that_may_be_alive(experiment, tiny_model,
         assert http.get("/v1/policy").json()["run"] == "by-curl"
         http.delete(failure.rpartition("DELETE ")[2]).raise_for_status()
         assert http.get("/v1/policy").json()["run_status"] == "ended"
+
+
+def test_a_run_waits_for_an_absent_allocator_only_as_long_as_it_is_told(config_file):
+    with pytest.raises(AllocatorError, match=r"tried for 0\.1 s"):
+        Experiment(config_file, f"http://127.0.0.1:{free_port()}").train("run", "--run.wait_s=0.1")

@@ -21,6 +21,13 @@ def patient_client(config: Config, urls: Sequence[str], warn: Callable[[str], No
     return Client(urls, patience_s=config.batch.deadline_s, silence_s=silence_s, on_wait=warn)
 
 
+def wait_for_allocator(config: Config, urls: Sequence[str]) -> None:
+    """It may start after the trainer, but a wrong URL must fail sooner than an outage would."""
+    if config.allocator.url:
+        with Client(urls, patience_s=config.run.wait_s) as client:
+            client.engines()
+
+
 def wait_for_engines(
     config: Config, urls: Sequence[str], warn: Callable[[str], None] = lambda message: None
 ) -> list[Engine]:

@@ -7,7 +7,7 @@ from typing import Any
 from vigor_client import Client
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
-from vigor_trainer.connection import Watch, wait_for_engines
+from vigor_trainer.connection import Watch, wait_for_allocator, wait_for_engines
 from vigor_trainer.display import Display
 from vigor_trainer.inputs import Inputs, check_inputs
 from vigor_trainer.learner.ranks import Ranks
@@ -113,6 +113,8 @@ def _assemble(
     length = RunLength.of(config, len(dataset.examples))
     sinks = stack.enter_context(open_sinks(config, record, position.step))
     client = stack.enter_context(Client(urls))
+    display.doing("waiting for the allocator")
+    wait_for_allocator(config, urls)
     run = begin_run(client, folder)
 
     display.doing(f"loading {config.model.name}")

@@ -72,7 +72,8 @@ def configured_vocab_size(model: str | None) -> int | None:
 
 def tensor_shapes(folder: Path) -> Shapes:
     """Empty if the folder is out of sight or holds no safetensors. Raises `DamagedFolder`."""
-    index, shapes = folder / "model.safetensors.index.json", {}
+    index = folder / "model.safetensors.index.json"
+    shapes: Shapes = {}
     try:
         if not index.exists():
             for file in sorted(folder.glob("*.safetensors")):
