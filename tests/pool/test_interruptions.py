@@ -185,6 +185,17 @@ async def test_an_engine_that_cannot_be_interrupted_holds_up_no_other(engine, re
     assert (await put).status_code == 200 and stubborn.weights == "/w/2"
 
 
+async def test_an_engine_that_is_slow_to_answer_holds_up_no_other(engine, replica):
+    stalled, quick = await engine(), await engine()
+    allocator = await replica(stalled, quick, engine_health_timeout_s=120)
+    await allocator.put(1, "/w/1")
+    stalled.broken_routes["/weight_info"] = "hang"
+    put = asyncio.create_task(allocator.put(2, "/w/2"))
+    assert (await allocator.generate(min_policy_version=2))[0].policy_version == 2
+    stalled.broken_routes.clear()
+    assert [(x["state"], x["version"]) for x in (await put).json()["engines"]] == [("ready", 2)] * 2
+
+
 async def test_an_engine_that_dies_while_another_loads_stays_out(engine, replica):
     dying, slow = await engine(), await engine()
     allocator = await replica(dying, slow)

@@ -25,15 +25,21 @@ async def run_operation(leader: Leader, operation: Operation) -> OperationOutcom
         await asyncio.gather(*(check_engine(leader, id) for id in leader.state.in_state("ready")))
         await leader.wait_until_drained()
     engines = DrainedEngines(leader)
-    await engines.connect()
-    if operation.kind == "update":
-        return await _update(engines, operation)
-    if operation.kind == "sleep":
-        return await _sleep(engines, operation)
-    if operation.kind == "repeat" and not stored_source(leader.state.policy):
-        await Push(engines, leader.state.policy).declare()
-    await engines.restore_policy(engines.without_fault())
-    return await _commit(engines, operation, leader.state.policy)
+    async with engines.connecting(waits_for_all=not is_engine_by_engine(operation)):
+        if operation.kind == "update":
+            return await _update(engines, operation)
+        if operation.kind == "sleep":
+            return await _sleep(engines, operation)
+        if operation.kind == "repeat" and not stored_source(leader.state.policy):
+            await Push(engines, leader.state.policy).declare()
+        await engines.restore_policy(engines.without_fault())
+        return await _commit(engines, operation, leader.state.policy)
+
+
+def is_engine_by_engine(operation: Operation) -> bool:
+    """Whether it is an update from files, in which no engine need wait for another."""
+    has_files = operation.weights is not None and stored_source(operation.weights) is not None
+    return operation.kind == "update" and has_files and not operation.broadcast
 
 
 async def _update(engines: DrainedEngines, operation: Operation) -> OperationOutcome:
@@ -47,6 +53,8 @@ async def _update(engines: DrainedEngines, operation: Operation) -> OperationOut
     broadcast = Broadcast.model_validate_json(operation.broadcast) if operation.broadcast else None
     async with in_background(engines.watch_readmitted()):
         failure = await Push(engines, new).run(broadcast, is_resumed)
+        if await engines.connect_late() and (failure is None or failure.status == 503):
+            failure = await Push(engines, new).run(broadcast, is_resumed)
     if failure:
         # Engines that were rolled back or left alone go on with the old policy.
         await engines.restore_policy(engines.holding(old))
