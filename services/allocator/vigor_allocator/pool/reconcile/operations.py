@@ -119,7 +119,7 @@ async def _commit(
     """Sets the policy, lets the engines back in and ends the operation, in one write."""
 
     def change(state: PoolState) -> OperationOutcome:
-        state.policy, state.asleep = policy, False
+        state.serve(policy)
         for engine in engines.without_fault():
             if engine.id not in engines.readmitted:  # It may have failed since.
                 state.admit(engine.id)

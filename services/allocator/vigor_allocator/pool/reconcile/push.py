@@ -166,7 +166,7 @@ class Push:
             return
 
         def change(state: PoolState) -> None:
-            state.policy, state.asleep = self._weights, False
+            state.serve(self._weights)
             state.admit(engine.id)
 
         await self._engines.leader.update(change)

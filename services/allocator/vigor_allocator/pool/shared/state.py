@@ -176,6 +176,12 @@ class PoolState(msgspec.Struct):
             self.deleted_urls.append(engine.url)
         return engine is not None
 
+    def serve(self, policy: Weights) -> None:
+        """Makes it the policy. If it is that already, what `admit` has added to it stays."""
+        self.asleep = False
+        if policy.id != self.policy.id:
+            self.policy = policy
+
     def admit(self, id: str) -> None:
         """The only way to `ready`: the engine must hold the policy, and fit the pool."""
         engine = self.engines.get(id)
