@@ -58,6 +58,7 @@ def test_a_run_learns_and_leaves_a_whole_run_folder(experiment, capsys):
         groups = [prompt["rewards"] for prompt in history["prompts"]]
         assert (line["rollouts"], line["group_sizes"]) == (96, {"2": 8, "6": 4, "14": 4})
         assert line["reward"] == fmean(fmean(rewards[:2]) for rewards in groups)
+        assert line["sources"] == {"train": {"prompts": 16, "reward": line["reward"]}}
         assert line["wasted_rollouts"] == sum(len(g) for g in groups if len(set(g)) == 1)
         assert line["logprob_gap_max"] < 1e-3
         assert line["step_s"] >= line["time"]["push"] + line["time"]["train"] > 0
