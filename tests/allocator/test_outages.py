@@ -178,7 +178,7 @@ async def test_a_busy_replica_blames_nobody_and_loses_nothing(
     assert (len(engine.requests), verifier.received) == (8, 8)
     assert "took over" not in other.log()
     blame = [r.message for r in caplog.records if "Redis:" not in r.message]
-    assert len(blame) == 1 and "it needs more CPU" in blame[0], blame
+    assert len(blame) == 1 and "needs more CPU" in blame[0], blame
 
 
 async def _is_ready(api):

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import time
-from functools import partial
 from subprocess import PIPE
 
 import psutil
@@ -151,7 +150,7 @@ def test_a_signal_during_the_start_says_that_nothing_was_saved(experiment, monke
 def test_a_run_that_loses_its_allocator_keeps_its_finished_steps(experiment, services, capsys):
     allocator = services["allocator"]
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
-        patch.setattr(start, "Client", partial(Client, patience_s=0.5))
+        patch.setattr(start, "patient_client", lambda _, urls, __: Client(urls, patience_s=0.5))
         before_call(
             patch, Pushes, "start", 4, lambda: (allocator.kill(), stack.callback(allocator.start))
         )

@@ -60,13 +60,20 @@ class LeaseThread:
             journal = RedisJournal(self.capacity, redis, self.namespace, self.replica)
             while True:
                 await asyncio.sleep(lease_s / _RENEWALS_PER_LEASE)
-                now = time.monotonic()
-                if (lag_s := now - self.view.last_beat_at) > _LONGEST_LAG_IN_LEASES * lease_s:
+                if self._lag_s > _LONGEST_LAG_IN_LEASES * lease_s:
                     continue
                 with contextlib.suppress(StoreUnavailable, JournalUnavailable):
                     await journal.renew_leases(self.batch_leases())
-                    if await store.extend_lease():
-                        self.view.extend_freshness(sent_at=now)
-                        if lag_s > lease_s and now > log_after:
-                            log_after = now + _LOG_EVERY_S
-                            _log.warning("this replica is %.0f s behind; it needs more CPU", lag_s)
+                    now = time.monotonic()
+                    if not await store.extend_lease():
+                        continue
+                    self.view.extend_freshness(sent_at=now)
+                    if self._lag_s > lease_s and now > log_after:
+                        log_after = now + _LOG_EVERY_S
+                        _log.warning(
+                            "this replica is %.0f s behind, and needs more CPU", self._lag_s
+                        )
+
+    @property
+    def _lag_s(self) -> float:
+        return time.monotonic() - self.view.last_beat_at

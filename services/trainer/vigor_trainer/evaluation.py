@@ -13,7 +13,7 @@ from typing import Any
 from vigor_client import BatchRestarted, Client
 from vigor_proto import Batch, Group, Method, PolicyUpdate, Prompt, Sampling, VigorError
 from vigor_trainer.config import Config
-from vigor_trainer.connection import Watch, wait_for_engines
+from vigor_trainer.connection import Watch, patient_client, wait_for_engines
 from vigor_trainer.data import Dataset, until_end_of_turn
 from vigor_trainer.display import Display, scores_text
 from vigor_trainer.inputs import Inputs
@@ -164,7 +164,7 @@ def evaluate_once(
     if output:
         with writing(output):
             output.touch()  # Fail now, and not after generating.
-    with Display() as display, Client(urls) as client:
+    with Display() as display, patient_client(config, urls, display.warn) as client:
         display.doing("reading the data")
         inputs = Inputs(config, display.progress)
         sets = inputs.eval_sets()

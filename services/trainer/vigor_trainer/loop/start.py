@@ -7,7 +7,7 @@ from typing import Any
 from vigor_client import Client
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
-from vigor_trainer.connection import Watch, wait_for_allocator, wait_for_engines
+from vigor_trainer.connection import Watch, patient_client, wait_for_allocator, wait_for_engines
 from vigor_trainer.display import Display
 from vigor_trainer.inputs import Inputs, check_inputs
 from vigor_trainer.learner.ranks import Ranks
@@ -112,7 +112,7 @@ def _assemble(
     position = _restore_position(folder, builder, display)
     length = RunLength.of(config, len(dataset.examples))
     sinks = stack.enter_context(open_sinks(config, record, position.step))
-    client = stack.enter_context(Client(urls))
+    client = stack.enter_context(patient_client(config, urls, display.warn))
     display.doing("waiting for the allocator")
     wait_for_allocator(config, urls)
     run = begin_run(client, folder)
