@@ -1,5 +1,7 @@
 """The commands beside a run that is alive, with engines that are idle as in any training phase."""
 
+import shutil
+
 import httpx
 import pytest
 
@@ -10,6 +12,7 @@ from vigor_trainer.config import load_config
 from vigor_trainer.doctor.checklist import Checklist
 from vigor_trainer.doctor.examination import examine
 from vigor_trainer.evaluation import evaluate_once
+from vigor_trainer.lease import begin_run
 
 BRIEF = ("--run.steps=1", "--data.eval=null")
 
@@ -46,6 +49,18 @@ def test_the_doctor_leaves_alone_a_run_that_may_be_alive(experiment, tiny_model,
         assert http.get("/v1/policy").json()["run"] == "by-curl"
         http.delete(failure.rpartition("DELETE ")[2]).raise_for_status()
         assert http.get("/v1/policy").json()["run_status"] == "ended"
+
+
+def test_a_launch_takes_over_from_its_own_folders_last_but_not_from_a_copys(experiment):
+    config = load_config(experiment.config, experiment.arguments("run"))
+    folder, copy = experiment.folder("run"), experiment.folder("copy")
+    with Client(experiment.url) as earlier, Client(experiment.url) as later, folder.claimed():
+        for client in (earlier, later):
+            folder.begin(config, "data")
+            begin_run(client, folder)
+        shutil.copytree(folder.path, copy.path)
+        with pytest.raises(AllocatorError, match="is alive"):
+            begin_run(earlier, copy)
 
 
 def test_a_run_waits_for_an_absent_allocator_only_as_long_as_it_is_told(config_file):

@@ -18,6 +18,6 @@ def begin_run(client: Client, folder: RunFolder) -> str:
     if record := folder.record():
         # The lock shows that the folder's last launch is dead, so its lease need not be waited for.
         # The path tells a copy of the folder from the original.
-        owner = hashlib.sha256(record.id.encode() + bytes(folder.path.resolve())).hexdigest()
+        owner = hashlib.sha256(record.folder_id.encode() + bytes(folder.path.resolve())).hexdigest()
     client.begin_run(run, owner)
     return run

@@ -34,6 +34,8 @@ class RunRecord(BaseModel):
     """`run.json`."""
 
     id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    folder_id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    """Unlike `id`, it stays when a run that has no checkpoint starts afresh."""
     config: dict[str, Any]
     """The config of the latest launch. `config.toml` has it too, but a user may edit that."""
     data_fingerprint: str
@@ -154,7 +156,8 @@ class RunFolder:
             record.changes += [f"after step {steps[-1]}: {what}" for what in (*settings, *edits)]
             record.config, record.finished_step = stored_form(config), None
         else:
-            record = RunRecord(config=stored_form(config), data_fingerprint=data_fingerprint)
+            fresh = RunRecord(config=stored_form(config), data_fingerprint=data_fingerprint)
+            record = fresh.model_copy(update={"folder_id": (record or fresh).folder_id})
         record.data_fingerprint, record.data_reading = data_fingerprint, _DATA_READING
         record.reward_fingerprints |= rewards
         self.save(record)
