@@ -50,7 +50,7 @@ class Session:
 
     async def begin_run(self, request: LeaseRequest) -> None:
         await self.end_run()
-        await self.connection.call("PUT", "/v1/lease", request)
+        await self.connection.call("PUT", "/v1/lease", request.model_copy(update={"begins": True}))
         self._last_update = None
         self._keep_lease(request)
 

@@ -92,6 +92,8 @@ class LeaseRequest(Strict):
     run: Name
     owner: Name | None = None
     """Runs with one owner are never alive together, so each takes the last one's lease at once."""
+    begins: bool = False
+    """This is no renewal. So the name may be a displaced run's, and may not be a live one's."""
 
 
 class NewEngine(Strict):

@@ -61,12 +61,16 @@ def test_a_run_begins_only_once_the_live_one_has_ended(clients):
     (first, second), a = clients, name()
     first.set_policy({"version": 0, "run": a, "path": "/a/0"})
     wait_until(lambda: second.policy().run_status == "live", "the first renewal")
-    with pytest.raises(AllocatorError, match=f"'{a}' is alive"):
-        second.begin_run(name())
+    for run in (name(), a):
+        with pytest.raises(AllocatorError, match=f"'{a}' is alive"):
+            second.begin_run(run)
     first.end_run()
     wait_until(lambda: second.policy().run_status == "ended", "the release", timeout=15)
     second.begin_run(b := name())
     assert second.set_policy({"version": 0, "path": "/b/0"}).run == b
+    second.end_run()
+    first.begin_run(a)
+    assert first.set_policy({"version": 1, "path": "/a/1"}).run == a
 
 
 @pytest.mark.parametrize("files", [{"adapter": "/a"}, {}])

@@ -31,10 +31,13 @@ def status(state: PoolState, now: float) -> RunStatus | None:
 def renew(state: PoolState, request: LeaseRequest, now: float) -> RunLease | None:
     """Gives the run the lease, or returns another run's lease that is in the way."""
     run, held = request.run, live_lease(state, now)
-    if run in state.displaced and run != _next_run(state):
+    if not request.begins and run in state.displaced and run != _next_run(state):
         raise _displaced(state, run)
-    if held and held.run != run and (request.owner is None or held.owner != request.owner):
+    is_renewal = held is not None and held.run == run and not request.begins
+    if held and not is_renewal and (request.owner is None or held.owner != request.owner):
         return held
+    if request.begins:
+        state.displaced.pop(run, None)
     _displace_lease(state, by=run)
     state.lease = RunLease(run, now + LEASE_S, request.owner)
     return None
