@@ -3,6 +3,7 @@
 Compiling is slow, so one program holds every probe, and its input names the one to try.
 """
 
+import contextlib
 import os
 import shutil
 import socket
@@ -10,6 +11,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -169,7 +171,9 @@ def test_a_program_has_no_secret_or_further_right_and_ends_with_its_worker(verif
         return [p for p in verifier.programs() if is_main(p)]
 
     def is_main(process):
-        return process.as_dict(["cmdline"])["cmdline"] == ["main"]
+        with contextlib.suppress(psutil.NoSuchProcess):  # The compiler's processes come and go.
+            return process.cmdline() == ["main"]
+        return False
 
     with ThreadPoolExecutor() as threads:
         judged = threads.submit(judge, verifier, waits, tests=tests, time_limit_s=120)
@@ -179,7 +183,7 @@ def test_a_program_has_no_secret_or_further_right_and_ends_with_its_worker(verif
         assert int(status.split("CapPrm:")[1].split()[0], 16) & ~0b110 == 0
         assert set(program.environ()) == {"LC_ALL", "MALLOC_ARENA_MAX"}
         program.parent().kill()
-        wait_until(lambda: not is_main(program) if program.is_running() else True, "its end")
+        wait_until(lambda: not is_main(program), "its end")
         wait_until(running, "the second try")
         running()[0].terminate()
     assert judged.result()[0]["reward"] == 0
