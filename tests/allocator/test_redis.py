@@ -170,6 +170,13 @@ async def test_a_managed_redis_needs_only_the_manuals_rights(redis, start, caplo
     assert (await api.post("/v1/batches", json=large)).status_code == 413
 
 
+async def test_two_namespaces_share_a_redis_and_a_verifier_but_no_batch(start, shared):
+    ours, theirs = await start(**shared), await start(**shared | {"namespace": "theirs"})
+    assert len((await ours.run(batch_of(2)))[0]) == 2
+    assert (await theirs.get("/v1/batches/batch")).status_code == 404
+    assert len((await theirs.run(batch_of(3)))[0]) == 3
+
+
 async def test_redis_over_tls(redis, start, tmp_path):
     key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
     request = "req -x509 -nodes -newkey rsa:2048 -subj /CN=r -addext subjectAltName=IP:127.0.0.1"
