@@ -12,10 +12,11 @@ import pytest
 
 from tests.support import stub_vllm
 from tests.support.processes import Server, free_port, wait_until
+from vigor_allocator.pool.engines.loaded import RESTART_LABEL
 from vigor_cli.deploy.launch_files import LaunchFolder
 from vigor_cli.stack import local_stack
 from vigor_cli.stack.launches import engine_launch
-from vigor_cli.stack.scripts.launcher import RESTART_LABEL, EngineProbe, ProcessSpec
+from vigor_cli.stack.scripts.launcher import EngineProbe, ProcessSpec
 from vigor_trainer.config import Config
 from vigor_trainer.config.services import EngineConfig
 

@@ -101,7 +101,7 @@ def _check_sandbox(config: Config) -> None:
     from vigor_verifier.sandbox.protocol import SandboxError
 
     try:
-        os.close(landlock.build_ruleset(os.devnull))
+        os.close(landlock.build_ruleset(os.devnull, native_paths=()))
     except SandboxError as error:
         for source in config.data.train_sources:
             reader = SourceReader(source.path, source.config)

@@ -71,7 +71,7 @@ def _context_warnings(config: Config, engines: Sequence[Engine]) -> list[str]:
 
 
 def _pool_warnings(config: Config, engines: Sequence[Engine]) -> list[str]:
-    found = {
+    found: dict[str, set[object]] = {
         "kind": {engine.kind for engine in engines},
         "replicas": {len(engines)},
         "tensor_parallel": {engine.workers for engine in engines},
