@@ -74,7 +74,7 @@ class Run:
 
 
 def strike(cluster: Cluster, run: Run, fault: tuple, rng: random.Random) -> float:
-    """Returns the seconds from the signal until the run has taken another step."""
+    """Returns the seconds from the signal until the run has taken two more steps."""
     part, number, moment = fault
     victims = _victims(cluster, run, part, rng)
     time.sleep(rng.uniform(0, 0.1))
@@ -151,6 +151,7 @@ def soak(folder: Path, last: int, seed: int, overrides: list[str]) -> bool:
 
     for part, seconds in sorted(stood.items()):
         print(f"{part:14}{len(seconds)} faults, two more steps within {max(seconds):.1f} s")
+    print(f"faults: {sum(map(len, stood.values()))} of {len(FAULTS)}")
     lines = steps(struck.folder)
     errors = sum(log.read_text().count("internal error") for log in services.glob("*.log"))
     print(f"steps with a gradient: {sum(line['mixed_groups'] > 0 for line in lines)} of {last}")
