@@ -97,6 +97,7 @@ class Planner:
         self._table = RewardTable(len(ids), min(self._state.cost.largest_group, _FIRST_WIDTH))
         self._shaped: defaultdict[int, dict[int, float]] = defaultdict(dict)
         """By prompt and slot: the rewards that differ from the correctness in the table."""
+        self._stalled: defaultdict[int, set[int]] = defaultdict(set)
         self._rounds: list[list[int]] = [[] for _ in ids]
         """For each prompt: the round that asked for each of its slots."""
         self._missing: dict[int, int] = {}
@@ -120,12 +121,19 @@ class Planner:
         return len(self._rounds[prompt])
 
     def record(
-        self, prompt: int, index: int, reward: float | None, correctness: float | None = None
+        self,
+        prompt: int,
+        index: int,
+        reward: float | None,
+        correctness: float | None = None,
+        *,
+        has_stalled: bool = False,
     ) -> None:
         """Note a result, whether or not the plan has asked for it. A slot's first result stands.
 
         None means that the slot can have no reward. Its prompt fails in the round that needs it.
-        `correctness` defaults to the reward.
+        `correctness` defaults to the reward. A slot that `has_stalled` ends with the lowest reward
+        of its group, so that running out the clock never beats losing.
         """
         if reward is None:
             correctness = FAILED
@@ -136,6 +144,8 @@ class Planner:
                     raise VigorError(f"a reward must be a finite number, not {value}")
         if not self._table.put(prompt, index, correctness):
             return
+        if has_stalled:
+            self._stalled[prompt].add(index)
         if reward is not None:
             self._lookahead.record(prompt, correctness)
             if reward != correctness:
@@ -250,6 +260,8 @@ class Planner:
         correctness = self._table.row(prompt, len(rounds)).tolist()
         shaped = self._shaped.pop(prompt, {})
         rewards = [shaped.get(index, value) for index, value in enumerate(correctness)]
+        if stalled := self._stalled.pop(prompt, None):
+            rewards = [min(rewards) if i in stalled else value for i, value in enumerate(rewards)]
         audited = int(self._state.audited[prompt]) if outcome == "kept" else 0
         own = len(rounds) - audited
         advantages, train = (

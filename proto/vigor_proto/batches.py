@@ -8,7 +8,8 @@ from pydantic import ConfigDict, Field, model_validator
 
 from vigor_proto import limits
 from vigor_proto.base import Count, Method, Name, Reply, Strict, TokenId
-from vigor_proto.tasks import Task
+from vigor_proto.episodes import AgentRef, EpisodeLimits
+from vigor_proto.tasks import EpisodeTask, Task, single_tasks
 
 BatchId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:@=+-]{0,199}$")]
 Temperature = Annotated[float, Field(ge=0, le=10)]
@@ -36,6 +37,8 @@ class Prompt(Strict):
     text: str | None = None
     messages: list[Message] | None = None
     task: Task
+    agent: AgentRef | None = None
+    """Each slot is then an episode of this agent, which is given the text or messages."""
     prior: Prior | None = None
     temperature: Temperature | None = None
     """Replaces the batch's temperature for this prompt."""
@@ -44,8 +47,14 @@ class Prompt(Strict):
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        if sum(form is not None for form in (self.token_ids, self.text, self.messages)) != 1:
+        forms = sum(form is not None for form in (self.token_ids, self.text, self.messages))
+        if self.agent:
+            if forms > 1 or self.token_ids is not None:
+                raise ValueError("give an agent text, messages or neither, and no token_ids")
+        elif forms != 1:
             raise ValueError("give exactly one of token_ids, text and messages")
+        elif any(isinstance(task, EpisodeTask) for task in single_tasks(self.task)):
+            raise ValueError("a task of type `episode` needs an agent")
         return self
 
 
@@ -93,6 +102,8 @@ class BatchSettings(Allocation):
     mask_truncated: bool = False
     """A rollout that was cut off gets `train: false`. Its reward still counts in its group."""
     sampling: Sampling = Sampling()
+    episode: EpisodeLimits = EpisodeLimits()
+    """For prompts that name an agent. `sampling.max_tokens` is then for each turn."""
     deadline_s: float = Field(6 * 3600, gt=0, le=limits.MAX_DEADLINE_S)
     """Seconds from acceptance. Failures are retried until then, and then the batch fails."""
 

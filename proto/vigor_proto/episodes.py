@@ -4,13 +4,14 @@ An episode is a slot whose rollout comes from several turns of an agent. The age
 the tokenizer and the agent, so the allocator sees only token ids.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
 from vigor_proto import limits
 from vigor_proto.base import Count, Name, Reply, Strict, TokenId
-from vigor_proto.rollout import FinishReason
+from vigor_proto.rewards import AgentReward
+from vigor_proto.rollout import EpisodeEnd, FinishReason
 
 MAX_TURNS = 4_096
 MAX_EPISODE_TOKENS = 4 * limits.MAX_SEQUENCE_TOKENS
@@ -20,7 +21,6 @@ LONGEST_SILENCE_S = 30
 """While a turn is generated, the allocator writes newlines before its JSON more often than this.
 If the turn then fails, the reply ends without JSON, and asking again gives the status."""
 
-EpisodeEnd = Literal["done", "max_turns", "max_tokens", "timeout"]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -29,6 +29,8 @@ class AgentRef(Strict):
     """An agent that an agents service has installed."""
     data: Any = Field(default_factory=dict)
     """Given to the agent as `episode.data`."""
+    side_effects: bool = True
+    """If false, look-ahead may start episodes that are then thrown away."""
 
 
 class EpisodeLimits(Strict):
@@ -57,8 +59,6 @@ class TokenizerSample(Strict):
 
 class Claim(Strict):
     agent: Name
-    side_effects: bool = True
-    """Whether playing an episode that is then thrown away could do harm, or cost money."""
     tokenizer: TokenizerSample
     """A claim is refused with a 422 if the engines tokenize this text differently."""
     free: int = Field(ge=0, le=MAX_HELD_EPISODES)
@@ -122,12 +122,12 @@ class EpisodeResult(Strict):
     end: EpisodeEnd = "done"
     turns: list[str] = Field(default_factory=list, max_length=MAX_TURNS)
     """Those to train on, in the order in which they were asked for. Each follows its parent."""
-    reward: float | dict[Name, float] | None = None
+    reward: AgentReward | None = None
     """What the agent gave, if it did: a number, or parts by name."""
     text: str = ""
     """For the prompt's task to grade: what the agent returned, or else its last reply."""
     finish_reason: FinishReason = "stop"
-    """`length` if a limit ended the episode, or cut off the reply that is its text."""
+    """`length` if a limit ended the episode, or cut off the one reply that is to be graded."""
     error: str | None = Field(None, max_length=8192)
     """Why there is no reward. The prompt gets the outcome `error`."""
     retry: bool = False

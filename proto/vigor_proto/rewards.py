@@ -16,6 +16,8 @@ LONGEST_DETAIL = 2000
 """Characters of a rollout's `detail`. The rest is dropped."""
 
 PartName = Annotated[str, Field(min_length=1, max_length=LONGEST_PART_NAME)]
+AgentReward = float | Annotated[dict[PartName, float], Field(max_length=MAX_REWARD_PARTS)]
+"""What an agent returned: a number, or parts that add up."""
 
 
 def correctness_of(reward: float, parts: Mapping[str, float] | None) -> float:

@@ -5,18 +5,20 @@ stores it, and `Rollout` adds its reward and its place in its group.
 """
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from typing import Annotated, Any, Literal
+from itertools import accumulate, groupby
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, GetPydanticSchema, computed_field, model_validator
 from pydantic_core import core_schema
 
 from vigor_proto.base import Reply
-from vigor_proto.rewards import correctness_of
+from vigor_proto.rewards import AgentReward, correctness_of
 
 FinishReason = Literal["stop", "length"]
+EpisodeEnd = Literal["done", "max_turns", "max_tokens", "timeout"]
 Outline = list[tuple[int, int | None]]
 """Each span's number of tokens, and its policy version."""
 
@@ -34,6 +36,25 @@ class Span:
     @property
     def is_sampled(self) -> bool:
         return self.policy_version is not None
+
+
+class Turn(Reply):
+    """One call of an agent to the model: a span of context, and then what was sampled."""
+
+    parent: int | None
+    """The place of the turn that it continues. None if its context is all that the model saw."""
+    context_tokens: int
+    sampled_tokens: int
+    finish_reason: FinishReason
+
+
+class MaskedSequence(NamedTuple):
+    """Tokens as the model saw them, from the first. The three are of one length."""
+
+    token_ids: "array[int]"
+    loss_mask: "array[int]"
+    """1 for a token to train on."""
+    logprobs: "array[float]"
 
 
 def _span_as_json(span: Span) -> dict[str, int | None]:
@@ -56,6 +77,11 @@ class Trajectory(Reply):
     spans: list[Annotated[Span, GetPydanticSchema(lambda *_: _SPAN_SCHEMA)]] = Field(repr=False)
     text: str
     finish_reason: FinishReason
+    turns: list[Turn] = Field(default_factory=list)
+    """Of an episode. Its tokens are those of its turns, end to end, the prompt among them."""
+    end: EpisodeEnd | None = None
+    """What ended an episode."""
+    agent_reward: AgentReward | None = Field(None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +101,24 @@ class Trajectory(Reply):
     def length(self) -> int:
         """Its tokens, context included."""
         return sum(len(span.token_ids) for span in self.spans)
+
+    @property
+    def sampled_length(self) -> int:
+        return sum(len(span.token_ids) for span in self.spans if span.is_sampled)
+
+    def sequences(self, prompt_token_ids: Sequence[int] = ()) -> list[MaskedSequence]:
+        """What to train on: one sequence, or one for each branch of an episode.
+
+        Give the group's `prompt_token_ids`. A turn that branches share is in the loss of the first.
+        """
+        prompt = array("i", prompt_token_ids)
+        tokens, mask, logprobs = array("i"), array("b"), array("d")
+        for span in (Span(prompt, array("f", [0]) * len(prompt), None), *self.spans):
+            tokens += span.token_ids
+            mask += array("b", [span.is_sampled]) * len(span.token_ids)
+            logprobs += array("d", span.logprobs)
+        whole = MaskedSequence(tokens, mask, logprobs)
+        return _branches(whole, self.turns) if self.turns else [whole]
 
     @computed_field
     @cached_property
@@ -98,13 +142,13 @@ class Trajectory(Reply):
     @property
     def policy_version(self) -> int:
         """Of its first sampled token."""
-        return self._versions()[0]
+        return min(self._versions())
 
     @computed_field
     @property
     def newest_policy_version(self) -> int:
         """Of its last sampled token."""
-        return self._versions()[-1]
+        return max(self._versions())
 
     def _versions(self) -> list[int]:
         return [span.policy_version for span in self.spans if span.policy_version is not None]
@@ -170,6 +214,25 @@ def _outline(fields: dict[str, Any]) -> Outline:
     if all(version is None for _, version in outline):
         outline.append((0, first))
     return outline if newest == first else [*outline, (0, newest)]
+
+
+def _branches(whole: MaskedSequence, turns: list[Turn]) -> list[MaskedSequence]:
+    starts = [0, *accumulate(turn.context_tokens + turn.sampled_tokens for turn in turns)]
+    parents, trained, branches = {turn.parent for turn in turns}, set[int](), []
+    for leaf in (place for place in range(len(turns)) if place not in parents):
+        path = [leaf]
+        while (parent := turns[path[-1]].parent) is not None:
+            path.append(parent)
+        tokens, mask, logprobs = array("i"), array("b"), array("d")
+        for place in reversed(path):
+            own = slice(starts[place], starts[place + 1])
+            tokens += whole.token_ids[own]
+            logprobs += whole.logprobs[own]
+            is_new = place not in trained
+            mask += whole.loss_mask[own] if is_new else array("b", bytes(own.stop - own.start))
+        trained.update(path)
+        branches.append(MaskedSequence(tokens, mask, logprobs))
+    return branches
 
 
 def _joined(parts: "list[array[Any]]") -> list[Any]:

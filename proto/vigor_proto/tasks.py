@@ -183,8 +183,22 @@ class LengthTask(_Tagged):
         return self
 
 
+class EpisodeTask(_Tagged):
+    """The prompt's agent gives the reward."""
+
+    type: Literal["episode"] = "episode"
+
+
 SingleTask = (
-    MathTask | ChoiceTask | CodeTask | GymTask | CustomTask | JudgeTask | FormatTask | LengthTask
+    MathTask
+    | ChoiceTask
+    | CodeTask
+    | GymTask
+    | CustomTask
+    | JudgeTask
+    | FormatTask
+    | LengthTask
+    | EpisodeTask
 )
 
 

@@ -6,7 +6,7 @@ from pydantic import Field, computed_field, model_validator
 
 from vigor_proto.base import Count, Reply, Strict
 from vigor_proto.limits import MAX_ROLLOUTS_PER_PROMPT, MAX_VERIFY_ITEMS
-from vigor_proto.rewards import correctness_of
+from vigor_proto.rewards import AgentReward, correctness_of
 from vigor_proto.tasks import VerifiedTask
 
 _MOST_COMPLETIONS = 262_144
@@ -22,10 +22,13 @@ class VerifyItem(Strict):
     """One for each completion. After `length`, only an answer that was stated in full counts."""
     token_counts: list[Count] | None = None
     """One for each completion: the tokens that the model sampled. A length penalty needs them."""
+    agent_rewards: list[AgentReward | None] | None = None
+    """One for each completion that ends an episode: the agent's own reward, if it gave one. It is
+    the value of a part of type `episode`, or else of the part `correct`."""
 
     @model_validator(mode="after")
     def _one_entry_each(self) -> Self:
-        for name in ("finish_reasons", "token_counts"):
+        for name in ("finish_reasons", "token_counts", "agent_rewards"):
             if (given := getattr(self, name)) is not None and len(given) != len(self.completions):
                 raise ValueError(f"{name} must have one entry for each completion")
         return self

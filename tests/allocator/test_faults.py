@@ -9,3 +9,4 @@ def test_every_batch_equals_its_undisturbed_twin(tmp_path):
     counts = fault_run(batches, 0, tmp_path, fake_verifier_process)
     assert (counts["batches"], counts["changed"], counts["internal errors"]) == (batches, 0, 0)
     assert counts["takeovers"] > 0 and counts["cut by a push"] > 0 == counts["wrong versions"]
+    assert counts["episodes"] > 0

@@ -105,6 +105,17 @@ def endless(episode):
         messages += [episode.chat(messages), user("More")]
 
 
+def takes_turns(episode):
+    """For the simulated engines. The row gives the number of turns, and the tool's seconds."""
+    messages = episode.messages
+    for turn in range(episode.data["turns"]):
+        if turn:
+            time.sleep(episode.data.get("tool_s", 0))
+            messages.append(user(f"The tool's result number {turn}."))
+        messages.append(episode.chat(messages))
+    return float(messages[-1]["content"].endswith("{42}"))
+
+
 def swallows_errors(episode):
     Path(episode.data["started"]).touch()
     with contextlib.suppress(Exception):

@@ -2,7 +2,7 @@
 
 Each batch is first run undisturbed. Its twin must then come back with the very same groups. The
 simulated engines' tokens do not depend on the weights here, but their logprobs do: each must be
-that of the version which its span names.
+that of the version which its span names. One batch in five has episodes of an agent.
 """
 
 import collections
@@ -16,9 +16,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.support.allocators import batch_of
 from tests.support.processes import redis_server, vigor_server
+from tests.support.simulated_agents import save_simulated_tokenizer, simulated_agents
 from tests.support.simulated_engine import ANSWER, TASK, simulated_engine_process
 from tests.support.simulated_model import mislabelled_tokens
 from vigor_client import Client
+from vigor_proto.rollout import Trajectory
 
 LEASE_S = 1
 AT_ONCE = 5
@@ -33,6 +35,7 @@ FAULTS = [
     ("engines", "pause"),
     ("verifiers", "pause"),
     ("allocators", "terminate"),
+    ("agents", "kill"),
 ]
 STRATEGIES = [{"name": "vigor"}] * 3 + [{"name": "reinforce_ada"}, {"name": "dapo", "rollouts": 4}]
 
@@ -51,9 +54,15 @@ class Cluster(contextlib.ExitStack):
         ]
         self.verifiers = [self.enter_context(self._make_verifier()) for _ in range(2)]
         flags = ["--redis", self.redis[0].url, "--lease-s", LEASE_S, "--vocab-size", 50_000]
+        flags += ["--episode-lease-s", 3]
         for flag, servers in (("--engine", self.engines), ("--verifier", self.verifiers)):
             flags += [part for server in servers for part in (flag, server.url)]
         self.allocators = [self.enter_context(vigor_server("allocator", *flags)) for _ in range(2)]
+        tokenizer = save_simulated_tokenizer(self._folder)
+        self.agents = [
+            self.enter_context(simulated_agents(tokenizer, self.allocators, "--workers", 1))
+            for _ in range(2)
+        ]
         urls = [server.url for server in self.allocators]
         # A batch starts on the first replica that its client names.
         self.clients = [self.enter_context(Client(u, patience_s=300)) for u in (urls, urls[::-1])]
@@ -104,6 +113,10 @@ def make_batch(number, name):
     for prompt in batch["prompts"]:
         prompt["token_ids"].append(number)
     batch["prompts"][0] |= {"token_ids": None, "text": f"question {number}"}
+    if number % AT_ONCE == 1:
+        agent = {"name": "agent", "data": {"turns": 3}, "side_effects": number % 2 == 0}
+        for prompt in batch["prompts"][:3]:
+            prompt |= {"token_ids": None, "text": prompt["id"], "agent": agent}
     return batch
 
 
@@ -129,10 +142,19 @@ def but_for_the_weights(groups, total):
     return [group.model_dump(exclude=exclude) for group in groups], total
 
 
+def replies(rollout):
+    """What was sampled in each turn. A rollout that is no episode has one."""
+    for is_sampled, spans in itertools.groupby(rollout.spans, lambda span: span.is_sampled):
+        if is_sampled:
+            yield Trajectory(spans=list(spans), text="", finish_reason="stop")
+
+
 def count_versions(counts, groups, pinned):
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    whole = [rollout for group in groups for rollout in group.rollouts]
+    counts["rollouts"] += len(whole)
+    counts["episodes"] += sum(bool(rollout.turns) for rollout in whole)
+    rollouts = [reply for rollout in whole for reply in replies(rollout)]
     versions = [[span.policy_version for span in rollout.spans] for rollout in rollouts]
-    counts["rollouts"] += len(rollouts)
     counts["cut by a push"] += sum(len(each) > 1 for each in versions)
     counts["wrong versions"] += (
         sum(mislabelled_tokens(rollout, weights_of) for rollout in rollouts)

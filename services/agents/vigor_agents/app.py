@@ -1,14 +1,13 @@
 """Builds the agents service."""
 
 import contextlib
+import os
+import sys
 from collections.abc import AsyncIterator
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
-from vigor_agents.chat.model import load_chat_model
-from vigor_agents.claims import Claims
-from vigor_agents.gateway.routes import add_routes
 from vigor_agents.settings import Settings
 from vigor_agents.upstream import Upstream
 from vigor_proto.errors import VigorError
@@ -16,6 +15,14 @@ from vigor_service.app import create_app
 
 
 def build_app(settings: Settings) -> FastAPI:
+    if not settings.trust_remote_code:
+        # transformers would import torch, which takes seconds and 300 MB, and is never used here.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from vigor_agents.chat.model import load_chat_model
+    from vigor_agents.claims import Claims
+    from vigor_agents.gateway.routes import add_routes
+
     model = load_chat_model(
         settings.model,
         trust_remote_code=settings.trust_remote_code,

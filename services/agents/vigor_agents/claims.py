@@ -85,7 +85,6 @@ class Claims:
     async def _claim(self, free: int) -> ClaimReply | None:
         claim = Claim(
             agent=self._settings.name,
-            side_effects=self._settings.side_effects,
             tokenizer=self._model.sample,
             free=free,
             held=list(self._held),

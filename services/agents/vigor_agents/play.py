@@ -18,7 +18,8 @@ from vigor_agents.clock import AgentClock
 from vigor_agents.errors import Refusal
 from vigor_agents.upstream import Rejected
 from vigor_agents.workers.messages import Ended
-from vigor_proto.episodes import Assignment, EpisodeEnd, EpisodeResult, TurnReply, TurnRequest
+from vigor_proto.episodes import Assignment, EpisodeResult, TurnReply, TurnRequest
+from vigor_proto.rollout import EpisodeEnd
 
 Generate = Callable[[Assignment, TurnRequest], Awaitable[TurnReply]]
 
@@ -139,13 +140,14 @@ class Play:
             is_outage = not self._error and (ended is None or ended.is_outage)
             return result.model_copy(update={"error": error[-8192:], "retry": is_outage})
         assert self._last_reply is not None
-        text = ended.text if ended else None
-        is_cut_off = self._end != "done" or (text is None and self._last_reply.is_cut_off)
+        reward, text = (ended.reward, ended.text) if ended else (None, None)
+        is_last_reply_graded = reward is None and text is None
+        is_cut_off = self._end != "done" or (is_last_reply_graded and self._last_reply.is_cut_off)
         return EpisodeResult(
             attempt=self.assignment.attempt,
             end=self._end,
             turns=[call.sampling.result().reply.id for call in self._calls if call.is_delivered],
-            reward=ended.reward if ended else None,
+            reward=reward,
             text=self._last_reply.message.content if text is None else text,
             finish_reason="length" if is_cut_off else "stop",
         )

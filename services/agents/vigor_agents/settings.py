@@ -35,8 +35,6 @@ class Settings(ServerSettings):
     """A class with `reset` and `step`, or an OpenEnv server's `ws://` URL."""
     command: str | None = None
     """A program to run for each episode, with its arguments quoted as for a shell."""
-    side_effects: bool = True
-    """Turn off if an episode may be played and thrown away, which lets look-ahead start some."""
     max_episodes: int = Field(1024, ge=1, le=MAX_HELD_EPISODES)
     """Episodes that this replica plays at once."""
     workers: int = Field(min(os.cpu_count() or 1, _MOST_DEFAULT_WORKERS), ge=1, le=256)

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 from vigor_allocator.api import bodies, errors
 from vigor_allocator.api.batches import BatchRoutes
 from vigor_allocator.api.extras import TestSet, extra_router
+from vigor_allocator.episodes.routes import EpisodeRoutes
 from vigor_allocator.grading.verifiers import Verifiers
 from vigor_allocator.journal.memory import MemoryJournal
 from vigor_allocator.journal.redis import RedisJournal
@@ -97,6 +98,7 @@ def build_app(settings: Settings) -> FastAPI:
         "allocator", settings, registry=registry, why_unready=why_unready, lifespan=lifespan
     )
     app.include_router(BatchRoutes(settings, services, scheduler).router())
+    app.include_router(EpisodeRoutes(journal, pool, settings.episode_lease_s).router())
     app.include_router(extra_router(journal))
     app.include_router(pool_router(pool))
     errors.install_handlers(app)

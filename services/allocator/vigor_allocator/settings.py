@@ -31,6 +31,8 @@ class Settings(PoolSettings):
     """Replicas with the same Redis and namespace share their batches, engines and policy."""
     lookahead: bool = True
     """Start the rollouts that later rounds will very likely need, while stragglers finish."""
+    episode_lease_s: float = Field(15, ge=3)
+    """After this long without word from an agents service, its episodes start again elsewhere."""
     retention_s: float = Field(3600, gt=0, le=365 * 24 * 3600)
     """How long an ended batch or an unused test set is kept."""
     max_open_batches: int = Field(256, ge=1)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from vigor_proto.rewards import CORRECT
+from vigor_proto.rewards import CORRECT, Reward
 from vigor_proto.tasks import PartsTask
-from vigor_proto.verify import Verdict
+from vigor_proto.verify import Verdict, VerifyItem
 
 
 def weighted_sum(task: PartsTask, verdicts: Mapping[str, Verdict]) -> Verdict:
@@ -36,6 +36,15 @@ def weighted_sum(task: PartsTask, verdicts: Mapping[str, Verdict]) -> Verdict:
         detail="\n".join(details) or None,
         paid=any(verdict.paid for verdict in verdicts.values()),
     )
+
+
+def agents_verdicts(item: VerifyItem) -> list[Verdict]:
+    """An agent gives no reward only where a limit stopped it, which is worth 0."""
+    if item.agent_rewards is None:
+        missing = Verdict(status="invalid_task", detail="only an agent can score this task")
+        return [missing] * len(item.completions)
+    given = (Reward.of(0 if reward is None else reward) for reward in item.agent_rewards)
+    return [Verdict(status="ok", reward=each.reward, rewards=each.rewards) for each in given]
 
 
 def _finality(verdict: Verdict) -> tuple[bool, ...]:

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from vigor_proto.rewards import CORRECT
 from vigor_proto.tasks import (
     ChoiceTask,
     CodeTask,
     CustomTask,
+    EpisodeTask,
     FormatTask,
     GymTask,
     JudgeTask,
@@ -28,7 +30,7 @@ from vigor_verifier.functions import FunctionGrader
 from vigor_verifier.gym.grader import GymGrader
 from vigor_verifier.judge.judge import Judge
 from vigor_verifier.math_grader import MathGrader
-from vigor_verifier.parts import weighted_sum
+from vigor_verifier.parts import agents_verdicts, weighted_sum
 from vigor_verifier.reasoning import ANY_FORM, form_left_open, reply_in
 from vigor_verifier.settings import Settings
 from vigor_verifier.shaping import check_format, penalize_length
@@ -90,11 +92,27 @@ class Verifier:
         if not isinstance(whole := item.task, PartsTask):
             return await self._grade_and_count(whole, item, computing)
         parts = whole.parts
+        has_episode = any(isinstance(part.task, EpisodeTask) for part in parts.values())
         by_part = await _all_of(
-            self._grade_and_count(p.task, item, computing) for p in parts.values()
+            self._grade_and_count(part.task, item, computing)
+            if has_episode or name != CORRECT
+            else self._grade_unless_given(part.task, item, computing)
+            for name, part in parts.items()
         )
         rows = zip(*by_part, strict=True)
         return [weighted_sum(whole, dict(zip(parts, row, strict=True))) for row in rows]
+
+    async def _grade_unless_given(
+        self, task: SingleTask, item: VerifyItem, computing: asyncio.Semaphore
+    ) -> list[Verdict]:
+        given = item.agent_rewards or [None] * len(item.completions)
+        if None not in given:
+            return agents_verdicts(item)
+        graded = await self._grade_and_count(task, item, computing)
+        if not item.agent_rewards:
+            return graded
+        rows = zip(given, graded, agents_verdicts(item), strict=True)
+        return [ours if reward is None else theirs for reward, ours, theirs in rows]
 
     async def _grade_and_count(
         self, task: SingleTask, item: VerifyItem, computing: asyncio.Semaphore
@@ -130,6 +148,8 @@ class Verifier:
                 return await _off_loop_if_long(partial(check_format, task), item)
             case LengthTask():
                 return penalize_length(task, item)
+            case EpisodeTask():
+                return agents_verdicts(item)
 
 
 async def _all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -43,8 +43,9 @@ def decoder(kind: type[T]) -> Callable[[bytes], T]:
     return checked
 
 
-def error_body(refusal: Refusal) -> dict[str, Any]:
+def error_body(error: Exception) -> dict[str, Any]:
     """In a form that both OpenAI's and Anthropic's clients read."""
+    refusal = error if isinstance(error, Refusal) else Refusal(str(error))
     kind = "authentication_error" if refusal.status == 401 else "invalid_request_error"
     return {"type": "error", "error": {"type": kind, "code": refusal.code, "message": str(refusal)}}
 

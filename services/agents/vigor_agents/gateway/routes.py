@@ -1,13 +1,11 @@
 """The gateway's routes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from vigor_agents.errors import Refusal
 from vigor_agents.gateway.anthropic_messages import MessagesRequest
@@ -16,58 +14,14 @@ from vigor_agents.gateway.protocol import Exchange, decoder, error_body, event
 from vigor_agents.gateway.python_tool import PythonRequest, run_python
 from vigor_agents.play import Play
 from vigor_agents.upstream import Upstream
+from vigor_service.patience import PatientResponse
 from vigor_service.problems import ProblemError
 
 MODEL_NAME = "policy"
 
-_KEEP_ALIVE_S = 2.0
 _read_python = decoder(PythonRequest)
 
 Handler = Callable[[Play, Request], Awaitable[Response]]
-
-
-class _PatientResponse(Response):
-    """Writes filler while its body is being made, so that no client's read times out.
-
-    A turn may wait minutes for a weight push or an engine. JSON and event streams both allow
-    leading newlines.
-    """
-
-    def __init__(self, making: Coroutine[Any, Any, bytes], *, is_streamed: bool = False) -> None:
-        self._making = making
-        self._is_streamed = is_streamed
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # After the body, the only message still to come is the disconnect.
-        body, left = asyncio.create_task(self._making), asyncio.ensure_future(receive())
-        kind = b"text/event-stream" if self._is_streamed else b"application/json"
-        start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
-        has_started = False
-        try:
-            while not body.done():
-                done, _ = await asyncio.wait(
-                    [body, left], timeout=_KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
-                )
-                if left in done:
-                    return None
-                if not done:
-                    if not has_started:
-                        await send(start)
-                        has_started = True
-                    await send({"type": "http.response.body", "body": b"\n", "more_body": True})
-            try:
-                content = body.result()
-            except Refusal as refusal:
-                if not has_started:
-                    return await _refused(refusal)(scope, receive, send)
-                error = error_body(refusal)
-                content = event(error, "error") if self._is_streamed else msgspec.json.encode(error)
-            if not has_started:
-                await send(start)
-            await send({"type": "http.response.body", "body": content})
-        finally:
-            body.cancel()
-            left.cancel()
 
 
 def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> None:
@@ -92,8 +46,9 @@ def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> 
 
     async def python(play: Play, request: Request) -> Response:
         code = _read_python(await request.body()).code
-        return _PatientResponse(run_python(play, verifiers, code))
+        return PatientResponse(run_python(play, verifiers, code), late_error=_late_error)
 
+    app.add_exception_handler(Refusal, lambda _, refusal: _refused(refusal))
     route("POST", _chat(decoder(ChatCompletion)), "/v1/chat/completions")
     # Anthropic's client adds `/v1` itself, also to a base URL that ends in it.
     route("POST", _chat(decoder(MessagesRequest)), "/v1/messages", "/v1/v1/messages")
@@ -120,7 +75,9 @@ def _chat(read: Callable[[bytes], Exchange]) -> Handler:
                 return exchange.events(reply)
             return msgspec.json.encode(exchange.whole(reply))
 
-        return _PatientResponse(answer(), is_streamed=exchange.is_streamed)
+        if exchange.is_streamed:
+            return PatientResponse(answer(), "text/event-stream", _late_error_event)
+        return PatientResponse(answer(), late_error=_late_error)
 
     return handle
 
@@ -135,8 +92,16 @@ async def _other_protocol(_: Play, request: Request) -> Response:
     raise Refusal(message, status=404)
 
 
-def _refused(refusal: Refusal) -> Response:
-    return _json(error_body(refusal), refusal.status)
+def _refused(refusal: Exception) -> Response:
+    return _json(error_body(refusal), getattr(refusal, "status", 400))
+
+
+def _late_error(refusal: Exception) -> bytes:
+    return msgspec.json.encode(error_body(refusal))
+
+
+def _late_error_event(refusal: Exception) -> bytes:
+    return event(error_body(refusal), "error")
 
 
 def _json(body: Any, status: int = 200) -> Response:

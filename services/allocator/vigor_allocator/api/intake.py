@@ -16,11 +16,11 @@ from pydantic import BaseModel, ValidationError
 
 from vigor_allocator.api.bodies import invalid, validated
 from vigor_allocator.journal import records
-from vigor_allocator.journal.records import Header, StoredPrompt, StoredTask
+from vigor_allocator.journal.records import Header, StoredAgent, StoredPrompt, StoredTask
 from vigor_allocator.journal.sizing import best_case, worst_case
 from vigor_allocator.journal.store import NewBatch
 from vigor_core import Rules
-from vigor_proto import Batch, CodeTask, CustomTask, Prompt
+from vigor_proto import AgentRef, Batch, CodeTask, CustomTask, Prompt
 from vigor_proto.batches import BatchSettings, require_distinct
 from vigor_proto.errors import FieldFault, describe_faults, field_faults
 from vigor_proto.limits import MAX_PROMPTS
@@ -133,7 +133,7 @@ class _Contents:
         self.digest.update(_canonical_json(prompt) + (task_flaw or "").encode())
         position, (tokens, flaw) = len(self.ids), _packed(prompt.token_ids)
         self.ids.append(prompt.id)
-        self.needs_verifier |= prompt.task.type != "external"
+        self.needs_verifier |= prompt.task.type not in ("external", "episode")
         echo = StoredPrompt(prompt.id, msgspec.json.encode(prompt.metadata), tokens)
         self.blobs[records.prompt_blob(position)] = records.encode(echo)
         self.blobs[records.task_blob(position)] = records.encode(_task(prompt, task_flaw or flaw))
@@ -162,4 +162,9 @@ def _task(prompt: Prompt, flaw: str | None) -> StoredTask:
         prior=(prompt.prior.mean_reward, prompt.prior.rollouts) if prompt.prior else None,
         temperature=prompt.temperature,
         flaw=flaw,
+        agent=None if prompt.agent is None else _agent(prompt.agent),
     )
+
+
+def _agent(agent: AgentRef) -> StoredAgent:
+    return StoredAgent(agent.name, msgspec.json.encode(agent.data), agent.side_effects)

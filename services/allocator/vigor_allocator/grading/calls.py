@@ -16,7 +16,8 @@ from vigor_allocator.grading.verifiers import Item, Refused, VerifierFailed, Ver
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.pool.types import Priority
 from vigor_proto import Verdict
-from vigor_proto.rollout import FinishReason, Trajectory
+from vigor_proto.rewards import AgentReward
+from vigor_proto.rollout import EpisodeEnd, FinishReason, Trajectory
 
 _log = logging.getLogger(__name__)
 
@@ -35,11 +36,13 @@ class Completion(NamedTuple):
     text: str
     finish_reason: FinishReason
     sampled_tokens: int
+    end: EpisodeEnd | None
+    agent_reward: AgentReward | None
 
     @classmethod
     def of(cls, prompt: PromptState, slot: int, trajectory: Trajectory) -> "Completion":
-        sampled = sum(len(span.token_ids) for span in trajectory.spans if span.is_sampled)
-        return cls(prompt, slot, trajectory.text, trajectory.finish_reason, sampled)
+        facts = trajectory.finish_reason, trajectory.sampled_length, trajectory.end
+        return cls(prompt, slot, trajectory.text, *facts, trajectory.agent_reward)
 
 
 class _Pending(NamedTuple):
@@ -155,6 +158,7 @@ def _item(pendings: list[_Pending]) -> Item:
     return Item(
         task=msgspec.Raw(task.task),
         token_counts=counts if traits_of(task).counts_tokens else None,
+        agent_rewards=[each.completion.agent_reward for each in pendings] if task.agent else None,
         prompt=msgspec.Raw(pendings[0].prompt_json),
         completions=[pending.completion.text for pending in pendings],
         finish_reasons=[pending.completion.finish_reason for pending in pendings],

@@ -28,7 +28,7 @@ from vigor_allocator.pool.session import PoolSession
 from vigor_allocator.pool.types import Priority
 from vigor_proto import Verdict, VigorError
 from vigor_proto.batches import BatchSettings
-from vigor_proto.rewards import LONGEST_DETAIL
+from vigor_proto.rewards import LONGEST_DETAIL, Reward, correctness_of
 from vigor_proto.rollout import FinishReason
 
 _LONGEST_PAUSE_S = 2.0
@@ -88,8 +88,9 @@ class Grader:
         for warning in () if self._open_prompts else self._threshold.warnings():
             self._warn(warning)
 
-    def asks_caller(self, prompt: PromptState, finish_reason: FinishReason) -> bool:
-        return prompt.task.type == "external" and self._fixed_reward(finish_reason) is None
+    def asks_caller(self, completion: Completion) -> bool:
+        is_known = self._fixed_reward(completion.finish_reason), completion.agent_reward
+        return completion.prompt.task.type == "external" and is_known == (None, None)
 
     async def grade(self, completion: Completion, priority: Priority) -> Score | Fault:
         """Raises `PromptError` if the slot cannot go on, and `VigorError` if the batch cannot."""
@@ -97,11 +98,18 @@ class Grader:
         if (reward := self._fixed_reward(completion.finish_reason)) is not None:
             return Score(prompt.number, index, reward, detail="cut off, so given truncated_reward")
         task = traits_of(prompt.task)
-        if prompt.task.type == "external":
+        result: Score | Fault
+        is_agents = prompt.task.type == "episode" or completion.agent_reward is not None
+        if is_agents and prompt.task.type != "parts":
+            given = Reward.of(0 if completion.agent_reward is None else completion.agent_reward)
+            result = Score(prompt.number, index, given.reward or 0.0, rewards=given.rewards)
+        elif prompt.task.type == "external":
             result = await self._caller.wait(prompt, index)
         else:
             result = await self._verify(completion, task, priority)
         if isinstance(result, Score):
+            is_at_limit = completion.end not in (None, "done")
+            result.has_stalled = is_at_limit and correctness_of(result.reward, result.rewards) <= 0
             self._threshold.record(task, result)
         return result
 

@@ -8,7 +8,12 @@ from vigor_allocator.journal.records import StoredTask
 from vigor_proto.rewards import CORRECT
 
 _NULL = msgspec.Raw(b"null")
-_DECIDERS = {"external": "the caller", "judge": "the judge", "parts": "the sum of the parts"}
+_DECIDERS = {
+    "external": "the caller",
+    "episode": "the agent",
+    "judge": "the judge",
+    "parts": "the sum of the parts",
+}
 
 
 class _Fields(msgspec.Struct):
@@ -32,6 +37,7 @@ class TaskTraits(NamedTuple):
     """What says whether a rollout is correct, in words. None for a built-in grader."""
     needs_decoding: bool
     """The verifier needs the prompt's tokens as text."""
+    needs_agents_reward: bool
 
 
 def traits_of(task: StoredTask) -> TaskTraits:
@@ -43,6 +49,7 @@ def traits_of(task: StoredTask) -> TaskTraits:
         counts_tokens=any(each.type in ("custom", "length") for each in singles),
         decided_by=_decider(whole.parts[CORRECT].task if CORRECT in whole.parts else whole),
         needs_decoding=any(_needs_decoding(each, task.source) for each in singles),
+        needs_agents_reward=any(each.type == "episode" for each in singles),
     )
 
 

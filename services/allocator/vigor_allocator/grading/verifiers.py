@@ -40,6 +40,7 @@ class Item(msgspec.Struct, omit_defaults=True):
     prompt: msgspec.Raw
     finish_reasons: list[str]
     token_counts: list[int] | None = None
+    agent_rewards: list[float | dict[str, float] | None] | None = None
 
 
 class _ErrorReply(msgspec.Struct):

@@ -2,7 +2,7 @@
 -- operation, ARGV[2] holds its options as JSON, and the rest are its binary arguments.
 --
 --   batch:ID    hash of the state, and of the blobs, whose names hold a colon
---   LOG:ID      stream, for each of the four logs; entry N has the id N-1
+--   LOG:ID      stream, for each of the five logs; entry N has the id N-1
 --   tests:SHA   a test set
 --   open        sorted set of open batches, by the end of their lease
 --   expiry      sorted set of ended batches and idle test sets, by when they expire
@@ -17,8 +17,9 @@ local id = options.id or ''
 local batch = prefix .. 'batch:' .. id
 local open, expiry, spare = prefix .. 'open', prefix .. 'expiry', prefix .. 'spare'
 local charges, users = prefix .. 'charges', prefix .. 'users'
-local LOGS = { 'events', 'groups', 'asks', 'answers' }
-local READS = { state = true, open_batches = true, read = true }
+-- The kinds of key that a batch has beside its hash: its logs, and its queues of episodes.
+local KINDS = { 'events', 'groups', 'asks', 'answers', 'results', 'waiting', 'leased' }
+local READS = { state = true, open_batches = true, read = true, find_turn = true }
 local op = {}
 
 -- Lua prints a large number with an exponent, which Redis does not read as an integer.
@@ -39,8 +40,9 @@ local function holds(name, attempt, fence)
 end
 
 -- The write has taken effect by now, so this must not fail. Readers and owners also poll.
-local function notify(audience)
-  redis.pcall('PUBLISH', prefix .. 'news', options.replica .. ' ' .. audience .. ' ' .. id)
+local function notify(audience, topic)
+  redis.pcall('PUBLISH', prefix .. 'news',
+    options.replica .. ' ' .. audience .. ' ' .. (topic or id))
 end
 
 local function used() return tonumber(redis.call('HGET', charges, 'used') or 0) end
@@ -61,7 +63,9 @@ end
 
 local function keys_of(item)
   local keys, name = { prefix .. item }, item:match('^batch:(.*)')
-  for _, log in ipairs(name and LOGS or {}) do table.insert(keys, prefix .. log .. ':' .. name) end
+  for _, kind in ipairs(name and KINDS or {}) do
+    table.insert(keys, prefix .. kind .. ':' .. name)
+  end
   return keys
 end
 
@@ -292,7 +296,7 @@ function op.commit()
     redis.call('HDEL', batch, ARGV[at])
   end
   redis.call('HSET', batch, 'tally', ARGV[3], 'status', options.status, 'error', '')
-  local size = grow(bytes)
+  local size = grow(bytes - op.offer_and_drop())
   if options.status == 'completed' then finish('completed', '') end
   if options.notify then notify('readers') end
   return size
@@ -348,5 +352,3 @@ function op.put_test_set()
   if redis.call('HEXISTS', users, options.sha256) == 0 then retire(item, false) end
   return 1
 end
-
-return op[ARGV[1]]()

@@ -4,7 +4,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
+from vigor_allocator.journal.episodes import AttemptLost, EpisodeAttempt, FoundTurn, turn_blob
+from vigor_allocator.journal.memory_episodes import EpisodeQueue
 from vigor_allocator.journal.records import Header, Totals, decode, encode
 from vigor_allocator.journal.store import (
     OPEN,
@@ -39,6 +42,7 @@ class _StoredBatch:
     logs: defaultdict[Log, list[bytes]] = field(default_factory=lambda: defaultdict(list))
     fence: int = 0
     leased_until: float = 0
+    episodes: EpisodeQueue = field(default_factory=EpisodeQueue)
 
     def state(self) -> BatchState:
         return BatchState(
@@ -70,6 +74,8 @@ class MemoryJournal(Journal):
         # Both in order of time: what expires, and the part of it that may go sooner.
         self._expiry: dict[_Item, float] = {}
         self._spare: dict[_Item, None] = {}
+        self._served_until: dict[str, float] = {}
+        self._grace_until: dict[str, float] = {}
 
     async def relay_notifications(self) -> None:
         """There is no other replica."""
@@ -151,7 +157,10 @@ class MemoryJournal(Journal):
         for name, blob in commit.blobs.items():
             batch.size += len(blob) - len(batch.blobs.get(name, b""))
             batch.blobs[name] = blob
-        for name in commit.deleted:
+        for offer in commit.offers:
+            batch.episodes.offer(offer)
+        turns = [blob for name in commit.dropped for blob in batch.episodes.drop(name)]
+        for name in (*commit.deleted, *turns):
             batch.size -= len(batch.blobs.pop(name, b""))
         batch.append("events", [commit.events])
         batch.append("groups", commit.groups)
@@ -164,6 +173,8 @@ class MemoryJournal(Journal):
             self._finish(batch, commit.status, None)
         if commit.concerns_readers:
             self.notifier.notify("readers", lease.id)
+        if commit.offers:
+            self.notifier.notify("agents", "")
         return batch.size
 
     async def fail(self, lease: Lease, error: str) -> None:
@@ -202,6 +213,60 @@ class MemoryJournal(Journal):
 
     async def test_set(self, sha256: str) -> bytes | None:
         return self._test_sets.get(sha256)
+
+    async def claim_episodes(
+        self, agent: str, held: Sequence[EpisodeAttempt], free: int, lease_s: float
+    ) -> tuple[list[EpisodeAttempt], list[int]]:
+        now, lost = time.monotonic(), []
+        for place, episode in enumerate(held):
+            try:
+                self._of(episode).episodes.renew(episode.name, episode.attempt, now + lease_s)
+            except AttemptLost:
+                lost.append(place)
+        if not await self.is_served(agent):
+            self._grace_until[agent] = now + lease_s
+        self._served_until[agent] = now + lease_s / 2
+        for batch in self._open.values() if free else ():
+            batch.episodes.requeue(agent, now, is_in_grace=now < self._grace_until[agent])
+        claims = (
+            EpisodeAttempt(batch.new.id, batch.new.attempt, *claim)
+            for guesses in (False, True)
+            for batch in self._open.values()
+            for claim in batch.episodes.claims(agent, guesses=guesses, until=now + lease_s)
+        )
+        return list(islice(claims, free)), lost
+
+    async def is_served(self, agent: str) -> bool:
+        return time.monotonic() < self._served_until.get(agent, 0)
+
+    async def find_turn(self, episode: EpisodeAttempt, turn_id: str) -> FoundTurn:
+        stored = (batch := self._of(episode)).episodes.held(episode.name, episode.attempt)
+        blob = batch.blobs.get(turn_blob(episode.name, turn_id))
+        return FoundTurn(blob, stored.is_guess, stored.size)
+
+    async def put_turn(self, episode: EpisodeAttempt, turn_id: str, blob: bytes) -> bytes | None:
+        stored = (batch := self._of(episode)).episodes.held(episode.name, episode.attempt)
+        if (name := turn_blob(episode.name, turn_id)) in batch.blobs:
+            return batch.blobs[name]
+        batch.blobs[name] = blob
+        stored.turn_blobs.append(name)
+        stored.size += len(blob)
+        batch.size += len(blob)
+        self._charge_open(batch)
+        return None
+
+    async def end_episode(self, episode: EpisodeAttempt, result: bytes, *, may_retry: bool) -> None:
+        batch, now = self._of(episode), time.monotonic()
+        if batch.episodes.end(episode.name, episode.attempt, now, may_retry=may_retry):
+            batch.append("results", [result])
+            self._charge_open(batch)
+            self.notifier.notify("owner", episode.batch_id)
+
+    def _of(self, episode: EpisodeAttempt) -> _StoredBatch:
+        batch = self._open.get(episode.batch_id)
+        if batch is None or batch.new.attempt != episode.batch_attempt:
+            raise AttemptLost
+        return batch
 
     def _drop_old_spare_batches(self) -> None:
         """They are seldom read twice, and a long run's would fill this process to the limit."""

@@ -3,7 +3,7 @@
 Records are MessagePack arrays, so a new field goes last and has a default. Any other change
 raises `FORMAT`. Arrays of numbers are little-endian, as every supported machine is.
 
-Format 2 added the pieces of unfinished rollouts, and rollouts of several spans, sampled or context.
+Format 2 added the pieces of unfinished rollouts, rollouts of several spans, and episodes.
 A batch of format 1 is a valid one of format 2, and becomes one when it is claimed.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from vigor_proto.rollout import FinishReason, Outline, Span, Trajectory, cut
+from vigor_proto.rollout import EpisodeEnd, FinishReason, Outline, Span, Trajectory, Turn, cut
 from vigor_proto.stream import Outcome
 
 FORMAT = 2
@@ -55,6 +55,13 @@ class StoredPrompt(Record):
     """Null until the prompt has been tokenized."""
 
 
+class StoredAgent(Record):
+    name: str
+    data: bytes
+    """As JSON."""
+    side_effects: bool
+
+
 class StoredTask(Record):
     """What only the owner needs of a prompt."""
 
@@ -67,6 +74,7 @@ class StoredTask(Record):
     temperature: float | None
     flaw: str | None
     """Why no engine could take it, if that was plain at acceptance."""
+    agent: StoredAgent | None = None
 
 
 class _StoredTrajectory(Record):
@@ -79,6 +87,27 @@ class _StoredTrajectory(Record):
     newest_policy_version: int
     outline: Outline = []
     """Empty for one sampled span."""
+    turns: list[tuple[int | None, int, int, FinishReason]] = []
+    """The fields of each `Turn`."""
+    end: EpisodeEnd | None = None
+    agent_reward: float | dict[str, float] | None = None
+
+
+class StoredTurn(Record):
+    parent: str | None
+    context: bytes
+    """The tokens between its parent's reply and its own."""
+    reply: bytes
+    """From `encode_trajectory`."""
+
+
+class StoredResult(Record):
+    """One entry of the `results` log."""
+
+    prompt: int
+    index: int
+    result: bytes
+    """An `EpisodeResult` as JSON."""
 
 
 class _StoredSpan(Record):
@@ -104,6 +133,8 @@ class Score(Record, gc=False):
     rewards: dict[str, float] | None = None
     """Null for a reward of one part."""
     detail: str | None = None
+    has_stalled: bool = False
+    """A limit ended its episode before it had earned anything."""
 
 
 class Fault(Record):
@@ -123,6 +154,8 @@ class Events(Record):
     faults: list[Fault]
     pieces: list[tuple[int, int]] = []
     """The prompt and index of each slot that gained a piece. They come before all else here."""
+    offered: list[tuple[int, int]] = []
+    """Of each slot that was offered as an episode."""
 
 
 class GroupMember(Record, gc=False):
@@ -225,6 +258,9 @@ def encode_trajectory(trajectory: Trajectory) -> bytes:
         trajectory.policy_version,
         trajectory.newest_policy_version,
         [(len(span.token_ids), span.policy_version) for span in spans] if len(spans) > 1 else [],
+        [(t.parent, t.context_tokens, t.sampled_tokens, t.finish_reason) for t in trajectory.turns],
+        trajectory.end,
+        trajectory.agent_reward,
     )
     return encode(stored)
 
@@ -233,4 +269,11 @@ def decode_trajectory(blob: bytes) -> Trajectory:
     stored = decode(blob, type=_StoredTrajectory)
     token_ids, logprobs = _arrays(stored)
     spans = cut(token_ids, logprobs, stored.outline or [(len(token_ids), stored.policy_version)])
-    return Trajectory(spans=spans, text=stored.text, finish_reason=stored.finish_reason)
+    return Trajectory(
+        spans=spans,
+        text=stored.text,
+        finish_reason=stored.finish_reason,
+        turns=[Turn(**dict(zip(Turn.model_fields, turn, strict=True))) for turn in stored.turns],
+        end=stored.end,
+        agent_reward=stored.agent_reward,
+    )

@@ -1,17 +1,19 @@
 """Reads a batch back from the journal. A new batch and an orphaned one start the same way."""
 
+import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from vigor_allocator.concurrency import by_weight, in_pieces
+from vigor_allocator.concurrency import by_weight, in_pieces, wait_at_most
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Fault, Generated, Score, StoredPrompt, StoredTask
-from vigor_allocator.journal.store import BatchGone, Journal, Lease, Log
+from vigor_allocator.journal.store import BatchGone, Journal, JournalUnavailable, Lease, Log
 from vigor_proto.rollout import Span, Trajectory
 
 _PAGE = 64
+_POLL_S = 1.0
 _BYTES_AT_ONCE = 2**17
 
 
@@ -31,6 +33,8 @@ class PromptState:
     results: dict[int | None, Score | Fault] = field(default_factory=dict)
     pieces: dict[int, list[Span]] = field(default_factory=dict)
     """The tokens so far of each slot that was interrupted and has not finished."""
+    offered: set[int] = field(default_factory=set)
+    """The slots that have an episode in the journal."""
     closed: bool = False
     error: str | None = None
     """Why no engine can serve it, once that is known."""
@@ -49,6 +53,8 @@ async def recover(journal: Journal, lease: Lease, count: int) -> list[PromptStat
     async for entry in _entries(journal, lease, "events"):
         events = records.decode(entry, type=records.Events)
         pieces.update(events.pieces)
+        for number, index in events.offered:
+            prompts[number].offered.add(index)
         for generated in events.generated:
             prompts[generated.prompt].generated[generated.index] = generated
         results: list[Score | Fault] = [*events.scores, *events.faults]
@@ -84,6 +90,22 @@ async def ungraded_rollouts(
         names = [records.rollout_blob(prompt.number, index) for prompt, index in piece]
         for slot, blob in zip(piece, await _required_blobs(journal, lease, names), strict=True):
             yield *slot, records.decode_trajectory(blob)
+
+
+async def follow(journal: Journal, lease: Lease, log: Log) -> AsyncIterator[bytes]:
+    """A log that any replica appends to: its entries from the first, and then each new one."""
+    seen = 0
+    with journal.notifier.listen("owner", lease.id) as changed:
+        while True:
+            changed.clear()
+            page: list[bytes] = []
+            with contextlib.suppress(JournalUnavailable):
+                _, page = await journal.read(lease.id, lease.attempt, log, seen, _PAGE)
+            seen += len(page)
+            for entry in page:
+                yield entry
+            if len(page) < _PAGE:
+                await wait_at_most(changed, _POLL_S)
 
 
 async def _entries(journal: Journal, lease: Lease, log: Log) -> AsyncIterator[bytes]:

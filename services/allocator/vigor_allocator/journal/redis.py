@@ -9,6 +9,13 @@ from typing import Any
 import msgspec
 from redis.asyncio import Redis
 
+from vigor_allocator.journal.episodes import (
+    RETRY_PAUSES_S,
+    AttemptLost,
+    EpisodeAttempt,
+    FoundTurn,
+    turn_blob,
+)
 from vigor_allocator.journal.records import FORMAT, Header, Totals, decode, encode
 from vigor_allocator.journal.store import (
     BatchGone,
@@ -63,7 +70,8 @@ class RedisJournal(Journal):
         self._redis = redis
         self._prefix = f"vigor:{{{namespace}}}:journal:"
         self._replica = replica
-        self._script = redis.register_script((files(__package__) / "journal.lua").read_text())
+        sources = [(files(__package__) / f"{n}.lua").read_text() for n in ("journal", "episodes")]
+        self._script = redis.register_script("\n".join([*sources, "return op[ARGV[1]]()"]))
         self._options = {
             "format": FORMAT,
             "replica": replica,
@@ -170,6 +178,8 @@ class RedisJournal(Journal):
             groups=len(commit.groups),
             asks=len(commit.asks),
             blobs=len(commit.blobs),
+            offers=commit.offers,
+            dropped=commit.dropped,
             maxmemory_error=_AT_MAXMEMORY,
         )
         if size is None:
@@ -178,6 +188,8 @@ class RedisJournal(Journal):
             raise JournalUnavailable(_AT_MAXMEMORY)
         if commit.concerns_readers:
             self.notifier.notify("readers", lease.id)
+        if commit.offers:
+            self.notifier.notify("agents", "")
         return int(size)
 
     async def fail(self, lease: Lease, error: str) -> None:
@@ -212,6 +224,46 @@ class RedisJournal(Journal):
         with translated(JournalUnavailable):
             body: Any = await self._redis.get(f"{self._prefix}tests:{sha256}")
         return None if body is None else bytes(body)
+
+    async def claim_episodes(
+        self, agent: str, held: Sequence[EpisodeAttempt], free: int, lease_s: float
+    ) -> tuple[list[EpisodeAttempt], list[int]]:
+        lease_ms = round(lease_s * 1000)
+        claimed, lost = await self._call(
+            "claim_episodes", agent=agent, held=held, free=free, episode_lease_ms=lease_ms
+        )
+        return [
+            EpisodeAttempt(a.decode(), b.decode(), c.decode(), n) for a, b, c, n in claimed
+        ], lost
+
+    async def is_served(self, agent: str) -> bool:
+        with translated(JournalUnavailable):
+            return bool(await self._redis.exists(f"{self._prefix}agent:{agent}"))
+
+    async def find_turn(self, episode: EpisodeAttempt, turn_id: str) -> FoundTurn:
+        name = turn_blob(episode.name, turn_id)
+        blob, is_guess, size = await self._as_holder(episode, "find_turn", blob=name)
+        return FoundTurn(blob or None, bool(is_guess), size)
+
+    async def put_turn(self, episode: EpisodeAttempt, turn_id: str, blob: bytes) -> bytes | None:
+        name = turn_blob(episode.name, turn_id)
+        first = await self._as_holder(episode, "put_turn", blob, blob=name)
+        if first == b"maxmemory":
+            raise JournalUnavailable(_AT_MAXMEMORY)
+        return bytes(first[0]) if first else None
+
+    async def end_episode(self, episode: EpisodeAttempt, result: bytes, *, may_retry: bool) -> None:
+        pauses = [round(seconds * 1000) for seconds in RETRY_PAUSES_S if may_retry]
+        await self._as_holder(episode, "end_episode", result, pauses_ms=pauses)
+        self.notifier.notify("owner", episode.batch_id)
+
+    async def _as_holder(
+        self, episode: EpisodeAttempt, operation: str, *values: bytes, **options: Any
+    ) -> Any:
+        reply = await self._call(operation, values, id=episode.batch_id, episode=episode, **options)
+        if reply is None:
+            raise AttemptLost
+        return reply
 
     async def _call(
         self, operation: str, values: Sequence[bytes | str] = (), **options: Any

@@ -1,23 +1,24 @@
 """The contract that the memory and the Redis journal both keep.
 
-A batch is a state, named blobs and four append-only logs. One replica at a time holds its lease,
+A batch is a state, named blobs and five append-only logs. One replica at a time holds its lease,
 and only that one can commit. Every write can safely be repeated, since its reply may be lost.
 """
 
 import asyncio
 import contextlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vigor_allocator.journal.episodes import EpisodeJournal, Offer
 from vigor_allocator.journal.records import Header, Totals
 from vigor_proto import VigorError
 from vigor_proto.batches import BatchStatus
 
-Log = Literal["events", "groups", "asks", "answers"]
-Audience = Literal["owner", "readers"]
+Log = Literal["events", "groups", "asks", "answers", "results"]
+Audience = Literal["owner", "readers", "agents"]
 OPEN = ("queued", "running")
 
 
@@ -126,6 +127,10 @@ class Commit:
     asks: list[bytes] = field(default_factory=list)
     blobs: dict[str, bytes] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
+    """Episodes to play. Offered again, one that was a guess becomes needed."""
+    dropped: list[str] = field(default_factory=list)
+    """Episodes to forget, with their turns."""
 
     @property
     def concerns_readers(self) -> bool:
@@ -167,7 +172,7 @@ class Notifier:
             self.notify(*topic)
 
 
-class Journal(ABC):
+class Journal(EpisodeJournal):
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.notifier = Notifier()

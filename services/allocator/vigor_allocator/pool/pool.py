@@ -20,6 +20,7 @@ from vigor_allocator.pool.settings import PoolSettings
 from vigor_allocator.pool.shared.state import PoolState
 from vigor_allocator.pool.shared.store import MemoryStore, RedisStore, StoreUnavailable
 from vigor_allocator.pool.shared.view import PoolView
+from vigor_allocator.pool.tokenizer import RemoteTokenizer
 from vigor_allocator.pool.types import BatchRegistry, PoolError
 from vigor_proto.batches import BatchSettings
 
@@ -103,6 +104,15 @@ class EnginePool:
         if problem := limits.why_unknown(settings.sampling.stop_token_ids):
             raise PoolError(f"sampling.stop_token_ids {problem}")
         return PoolSession(self.dispatcher, settings, accepted_at, version, limits)
+
+    async def join(self, settings: BatchSettings, accepted_at: float) -> PoolSession:
+        """For a batch that its owner has opened, on this replica or another."""
+        await self.view.until(lambda: self.view.state.serving())
+        return PoolSession(self.dispatcher, settings, accepted_at, None, self._limits())
+
+    async def tokenize(self, text: str) -> list[int]:
+        """Waits for an engine. Raises `PromptError`."""
+        return await RemoteTokenizer(self.dispatcher, ()).encode_plain(text)
 
     async def unpin(self, batch_id: str) -> None:
         # A pin that stays is swept by the next update.

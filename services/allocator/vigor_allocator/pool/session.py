@@ -11,7 +11,7 @@ from vigor_allocator.pool.engines.sampling import Piece
 from vigor_allocator.pool.jobs import Job, PreparedPrompt, Withdrawn
 from vigor_allocator.pool.limits import ModelLimits
 from vigor_allocator.pool.tokenizer import RemoteTokenizer, Source
-from vigor_allocator.pool.types import PoolError, Priority, PromptError, lost_version
+from vigor_allocator.pool.types import PoolError, Priority, PromptError, PromptTooLong, lost_version
 from vigor_proto.batches import BatchSettings
 from vigor_proto.rollout import FinishReason, Span, Trajectory
 
@@ -51,7 +51,8 @@ class PoolSession:
         if token_ids is None:
             token_ids = await self.tokenizer.encode(source)
         if problem := self._limits.why_unusable(token_ids):
-            raise PromptError(f"the prompt {problem}")
+            is_too_long = len(token_ids) > self._limits.prompt_tokens
+            raise (PromptTooLong if is_too_long else PromptError)(f"the prompt {problem}")
         # A pinned batch is never cut, so that its rollouts follow from their seeds alone.
         if not self._settings.pin_policy:
             self._is_interruptible = await self.tokenizer.can_decode(token_ids)
@@ -67,6 +68,9 @@ class PoolSession:
             sampling=sampling,
             stop_texts=stop_texts,
         )
+
+    def why_unknown(self, token_ids: list[int]) -> str | None:
+        return self._limits.why_unknown(token_ids)
 
     async def generate(
         self,

@@ -50,6 +50,13 @@ class RemoteTokenizer:
         except EngineFault as rejection:
             raise PromptError(f"the prompt cannot be tokenized: {rejection}") from None
 
+    async def encode_plain(self, text: str) -> list[int]:
+        """With no special token added. Raises `PromptError`."""
+        try:
+            return await self._ask(lambda api: api.tokenize(prompt=text, add_special_tokens=False))
+        except EngineFault as rejection:
+            raise PromptError(f"the engines do not tokenize: {rejection}") from None
+
     async def decode(self, token_ids: list[int]) -> str | None:
         """With special tokens. None if the engines do not serve the route. Raises `PromptError`."""
         try:

@@ -12,6 +12,10 @@ class PromptError(VigorError):
     """No engine can ever serve this prompt. The rest of its batch goes on."""
 
 
+class PromptTooLong(PromptError):
+    """It leaves no room in the model's context."""
+
+
 class PoolError(VigorError):
     """The batch cannot go on, and waiting will not help."""
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from vigor_allocator.concurrency import in_background, peer_timeout, race
+from vigor_allocator.episodes.producer import Episodes
 from vigor_allocator.grading.grader import Grader
 from vigor_allocator.grading.verifiers import Verifiers
 from vigor_allocator.journal.recovery import recover, ungraded_rollouts
@@ -47,6 +48,7 @@ class Owner:
         self._has_room = False
         self._session: PoolSession | None = None
         self._grader: Grader | None = None
+        self._episodes: Episodes | None = None
 
     async def run(self) -> None:
         """Returns once the batch's completion is journalled. However it ends, its work stops."""
@@ -83,8 +85,9 @@ class Owner:
         self._grader = grader = Grader(
             settings, prompts, session, services.verifiers, journal, lease, writer.warn
         )
-        slots = Slots(prompts, producer, grader, writer)
-        async with in_background(grader.run()), slots.running():
+        self._episodes = episodes = Episodes(settings, prompts, journal, lease, writer)
+        slots = Slots(prompts, lambda p: episodes if p.task.agent else producer, grader, writer)
+        async with in_background(grader.run(), episodes.run()), slots.running():
             async for prompt, index, trajectory in ungraded_rollouts(journal, lease, prompts):
                 slots.resume(prompt, index, trajectory)
             loop = PlanLoop(prompts, slots, writer, services.metrics)
@@ -131,4 +134,5 @@ class Owner:
             version, run = self._settings.min_policy_version, self._settings.run
             whose = f" of the run {run!r}" if run else ""
             return f"the batch waits for engines to serve policy version {version} or later{whose}"
-        return self._session.tokenizer.failure or (self._grader.failure if self._grader else None)
+        parts = (self._session.tokenizer, self._grader, self._episodes)
+        return next((part.failure for part in parts if part and part.failure), None)

@@ -93,6 +93,7 @@ def _record(planner: Planner, results: Iterable[Score | Fault]) -> None:
     for result in results:
         if isinstance(result, Score):
             correctness = correctness_of(result.reward, result.rewards)
-            planner.record(result.prompt, result.index, result.reward, correctness)
+            slot = result.prompt, result.index
+            planner.record(*slot, result.reward, correctness, has_stalled=result.has_stalled)
         elif result.index is not None:
             planner.record(result.prompt, result.index, None)

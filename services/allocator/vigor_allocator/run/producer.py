@@ -61,6 +61,8 @@ class SingleTurn:
         try:
             if task.flaw:
                 raise PromptError(task.flaw)
+            if task.agent:
+                return  # Its agents service has the tokenizer.
             self._prepared[prompt.number] = prepared = await self._session.prepare(
                 source=msgspec.json.decode(task.source),
                 token_ids=None if tokens is None else unpack_tokens(tokens),

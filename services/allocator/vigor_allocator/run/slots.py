@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from vigor_allocator.concurrency import stop, task_group
@@ -26,11 +26,15 @@ class Slots:
     """A batch's slots that have been started and have no result yet."""
 
     def __init__(
-        self, prompts: Sequence[PromptState], producer: Producer, grader: Grader, writer: Writer
+        self,
+        prompts: Sequence[PromptState],
+        producer_of: Callable[[PromptState], Producer],
+        grader: Grader,
+        writer: Writer,
     ) -> None:
         self.has_results = asyncio.Event()
         self._prompts = prompts
-        self._producer = producer
+        self._producer_of = producer_of
         self._grader = grader
         self._writer = writer
         self._live: dict[tuple[int, int], _LiveSlot] = {}
@@ -44,10 +48,11 @@ class Slots:
         """A slot's life. It has a `trajectory` already if an earlier owner journalled one."""
         try:
             if trajectory is None:
-                trajectory = await self._producer.produce(prompt, index, priority)
-                asks_caller = self._grader.asks_caller(prompt, trajectory.finish_reason)
-                self._writer.generated(prompt, index, trajectory, asks_caller=asks_caller)
+                trajectory = await self._producer_of(prompt).produce(prompt, index, priority)
             completion = Completion.of(prompt, index, trajectory)
+            if index not in prompt.generated:
+                asks_caller = self._grader.asks_caller(completion)
+                self._writer.generated(prompt, index, trajectory, asks_caller=asks_caller)
             del trajectory  # The journal has its tokens, and grading may take minutes.
             result = await self._grader.grade(completion, priority)
         except PromptError as error:

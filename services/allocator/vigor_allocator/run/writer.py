@@ -9,8 +9,11 @@ import logging
 import time
 from collections import deque
 
+import msgspec
+
 from vigor_allocator.concurrency import wait_at_most
 from vigor_allocator.journal import records
+from vigor_allocator.journal.episodes import Offer, agent_key, episode_name
 from vigor_allocator.journal.records import Ask, Fault, Generated, Score, StoredGroup, encode
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.journal.sizing import SizeCheck
@@ -78,14 +81,24 @@ class Writer:
         earlier.append(piece)
         self._added(len(blob))
 
+    def offered(self, prompt: PromptState, index: int, *, is_guess: bool) -> None:
+        assert prompt.task.agent is not None
+        name, agent = episode_name(prompt.number, index), agent_key(prompt.task.agent.name)
+        self._commit.offers.append(Offer(name, agent, is_guess))
+        self._events.offered.append((prompt.number, index))
+        prompt.offered.add(index)
+        self._added()
+
     def generated(
         self, prompt: PromptState, index: int, trajectory: Trajectory, *, asks_caller: bool
     ) -> None:
         blob = records.encode_trajectory(trajectory)
         self._size_check.add_rollout(len(blob))
-        prompt.generated[index] = Generated(prompt.number, index, trajectory.length, len(blob))
+        prompt.generated[index] = Generated(
+            prompt.number, index, trajectory.sampled_length, len(blob)
+        )
         self._commit.blobs[records.rollout_blob(prompt.number, index)] = blob
-        self._delete_pieces(prompt, index)
+        self._delete_drafts(prompt, index)
         self._events.generated.append(prompt.generated[index])
         self.totals.policy_version = trajectory.newest_policy_version
         if asks_caller:
@@ -109,7 +122,7 @@ class Writer:
         self._commit.groups.append(entry := encode(_stored_group(prompt, group)))
         unused = [index for index in prompt.generated if index >= len(group.rewards)]
         self._commit.deleted += [records.rollout_blob(prompt.number, index) for index in unused]
-        self._delete_pieces(prompt, *prompt.pieces)
+        self._delete_drafts(prompt, *prompt.pieces, *prompt.offered)
         self.totals.grouped += group.audit.count(False)
         self.totals.audited += group.audit.count(True)
         self.totals.discarded += discarded
@@ -150,8 +163,12 @@ class Writer:
         if not self._records:
             self._changed.clear()
 
-    def _delete_pieces(self, prompt: PromptState, *indices: int) -> None:
+    def _delete_drafts(self, prompt: PromptState, *indices: int) -> None:
+        """What the journal holds of a slot until it has its rollout: its pieces, or its episode."""
         for index in indices:
+            if index in prompt.offered:
+                prompt.offered.remove(index)
+                self._commit.dropped.append(episode_name(prompt.number, index))
             for piece in range(len(prompt.pieces.pop(index, ()))):
                 self._commit.deleted.append(records.piece_blob(prompt.number, index, piece))
 
@@ -183,6 +200,8 @@ def _stored_group(prompt: PromptState, group: ClosedGroup) -> StoredGroup:
     for index, place in enumerate(places):
         score = prompt.results[index]
         assert isinstance(score, Score)
+        if score.has_stalled:
+            score = msgspec.structs.replace(score, reward=group.rewards[index])
         members.append(records.GroupMember(score, prompt.generated[index].size, *place))
     if group.outcome == "error":
         faults = [result for result in prompt.results.values() if isinstance(result, Fault)]

@@ -1,0 +1,64 @@
+"""A response that may take minutes, and that no caller's read times out on."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from vigor_proto.errors import VigorError
+from vigor_service.problems import ProblemError
+
+_KEEP_ALIVE_S = 2.0
+
+
+class PatientResponse(Response):
+    """Writes newlines, which JSON and event streams both allow, until its body has been made.
+
+    The work is cancelled if the caller leaves. An error before the first newline gets its usual
+    status. After it the status is 200, so the body is what `late_error` makes of the error.
+    """
+
+    def __init__(
+        self,
+        making: Coroutine[Any, Any, bytes],
+        media_type: str = "application/json",
+        late_error: Callable[[Exception], bytes] = lambda _: b"",
+    ) -> None:
+        self.background = None
+        self._making = making
+        self._headers_sent = [(b"content-type", media_type.encode())]
+        self._late_error = late_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # After the request's body, the only message still to come is the disconnect.
+        body, left = asyncio.create_task(self._making), asyncio.ensure_future(receive())
+        has_started = False
+
+        async def write(content: bytes, *, is_last: bool) -> None:
+            nonlocal has_started
+            if not has_started:
+                has_started = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self._headers_sent}
+                )
+            await send({"type": "http.response.body", "body": content, "more_body": not is_last})
+
+        try:
+            while not body.done():
+                await asyncio.wait(
+                    [body, left], timeout=_KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
+                )
+                if left.done():
+                    return
+                if not body.done():
+                    await write(b"\n", is_last=False)
+            await write(body.result(), is_last=True)
+        except (VigorError, ProblemError) as error:
+            if not has_started:
+                raise
+            await write(self._late_error(error), is_last=True)
+        finally:
+            body.cancel()
+            left.cancel()
