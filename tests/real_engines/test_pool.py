@@ -176,7 +176,7 @@ def test_vllm_states_its_settings_where_the_allocator_looks(engines):
     info = httpx.get(f"{engines['vllm'].url}/server_info?config_format=json", timeout=120).json()
     model, parallel = (info["vllm_config"][part] for part in ("model_config", "parallel_config"))
     assert model["logprobs_mode"] == "processed_logprobs"
-    assert (model["model_arch_config"]["hidden_size"], parallel["tensor_parallel_size"]) == (64, 1)
+    assert parallel["tensor_parallel_size"] == parallel["pipeline_parallel_size"] == 1
     assert isinstance(info["vllm_env"]["VLLM_MAX_STOP_STRINGS"], int)
     assert re.search(r"^torch==\d", info["system_env"]["pip_packages"], re.MULTILINE)
 
@@ -216,11 +216,11 @@ def test_sglang_takes_a_broadcast_after_one_that_failed_halfway(
     with contextlib.closing(Publisher(client, loaded[0], tokenizer, **options)) as publisher:
         with monkeypatch.context() as patch:
             patch.setattr(EngineProcessGroup, "send", send_half)
-            policy = publisher.publish(loaded[1].state_dict().items(), 1, canary_of(loaded[1]))
+            policy = publisher.publish(loaded[0].state_dict().items(), 1, canary_of(loaded[0]))
         assert "Failed to receive" in next(e.reason for e in policy.engines if e.kind == "sglang")
-        policy = publisher.publish(loaded[0].state_dict().items(), 2, canary_of(loaded[0]))
-    assert [engine.state for engine in policy.engines] == ["ready", "ready"]
-    assert_pool_generates_as(client, engines, loaded[0])
+        policy = publisher.publish(loaded[1].state_dict().items(), 2, canary_of(loaded[1]))
+    assert [(engine.state, engine.reason) for engine in policy.engines] == [("ready", None)] * 2
+    assert_pool_generates_as(client, engines, loaded[1])
 
 
 def test_both_sleep_and_wake_with_their_weights(client, engines, run, loaded):
@@ -366,7 +366,7 @@ def test_a_broadcast_to_an_engine_that_has_just_died_is_sent_again_without_it(
 def test_vllm_stays_out_after_wrong_shapes_that_could_not_be_checked(client, engines, tmp_path):
     """Last, since it leaves vLLM out. The allocator cannot read shapes from a pickle."""
     engines["sglang"].kill()
-    wider = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, intermediate_size=96))
+    wider = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, hidden_size=128))
     (folder := tmp_path / "pickled").mkdir()
     torch.save(wider.state_dict(), folder / "pytorch_model.bin")
     with pytest.raises(AllocatorError, match=r"422.*until it is restarted"):

@@ -41,7 +41,6 @@ class _SglangServerInfo(msgspec.Struct):
 
 class _VllmModelConfig(msgspec.Struct):
     logprobs_mode: str = ""
-    model_arch_config: Any = None
 
 
 class _VllmParallelConfig(msgspec.Struct):
@@ -125,13 +124,11 @@ async def _as_vllm(endpoint: Endpoint, info: EngineInfo) -> EngineInfo:
     if parallel:
         shards = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         info = replace(info, is_sharded=shards > 1)
-    architecture = model.model_arch_config if isinstance(model.model_arch_config, dict) else {}
     stops = server.vllm_env.get("VLLM_MAX_STOP_STRINGS")
     nccl = _NCCL_PACKAGE.search(str(server.system_env.get("pip_packages")))
     return replace(
         info,
         has_raw_logprobs=model.logprobs_mode == "raw_logprobs",
-        sizes=model_sizes({key: architecture.get(key) for key in ("vocab_size", "hidden_size")}),
         most_stop_strings=stops if isinstance(stops, int) else None,
         nccl_version=nccl[1] if nccl else None,
     )
@@ -140,7 +137,7 @@ async def _as_vllm(endpoint: Endpoint, info: EngineInfo) -> EngineInfo:
 def _with_files(info: EngineInfo) -> EngineInfo:
     """Adds what the model's folder says, if it is on this machine."""
     folder = find_folder(info.root, info.model)
-    sizes = info.sizes | model_sizes(read_config(folder))
+    sizes = model_sizes(read_config(folder))
     return replace(
         info,
         sizes=sizes,
