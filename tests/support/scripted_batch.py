@@ -68,7 +68,7 @@ class ScriptedPool:
         return self
 
     async def prepare(self, source, token_ids, temperature):
-        return SimpleNamespace(token_ids=token_ids)
+        return SimpleNamespace(token_ids=token_ids, max_tokens=2**31)
 
     async def generate(self, prepared, seed, priority, **_):
         self._queue.append((priority, place := asyncio.Future()))
