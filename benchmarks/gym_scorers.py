@@ -13,7 +13,7 @@ import time
 from reasoning_gym.factory import DATASETS
 
 from vigor_proto import GymTask, VerifyItem
-from vigor_proto.gym import why_refused
+from vigor_proto.gym import DATASET_NAMES, why_refused
 from vigor_trainer.data import DataConfig
 from vigor_trainer.data.gym_source import generate
 from vigor_trainer.data.layouts import read_problem
@@ -22,8 +22,9 @@ from vigor_verifier.gym.grader import GymGrader
 
 def tasks_of(name: str, size: int) -> list[GymTask]:
     rows = json.loads(json.dumps(list(generate(name, {"seed": 0, "size": size})), default=str))
-    tasks = (read_problem(row, DataConfig(train="")).task for row in rows)
-    return [task for task in tasks if task.type == "gym"]
+    tasks = [read_problem(row, DataConfig(train="")).task for row in rows]
+    assert {task.type for task in tasks} == {"gym"}, name
+    return tasks
 
 
 def right_answer(task: GymTask) -> str | None:
@@ -35,11 +36,13 @@ def right_answer(task: GymTask) -> str | None:
 
 def wrong_answers(right: str, another: str) -> list[str]:
     first_raised = re.sub(r"\d+", lambda number: str(int(number[0]) + 1), right, count=1)
-    guesses = [another, first_raised, f"-{right}", "banana", "nan", "[]", "{}", "-987654"]
+    guesses = [another, first_raised, f"-{right}", f"{right}, 987"]
+    guesses += ["banana", "nan", "[]", "{}", "-987654"]
     return [guess for guess in dict.fromkeys(guesses) if guess.strip() != right.strip()]
 
 
 async def main(size: int) -> None:
+    assert DATASETS.keys() == DATASET_NAMES, "bring `vigor_proto.gym` up to date"
     names = [name for name in sorted(DATASETS) if not why_refused(name)]
     rights = passed = wrongs = paid = 0
     grading_s = 0.0

@@ -84,6 +84,53 @@ def test_answers_that_a_scorer_would_wrongly_accept_score_0(score):
 
 
 @pytest.mark.parametrize(
+    ("dataset", "gold", "metadata", "right", "wrong"),
+    [
+        (
+            "countdown",
+            "25*20 + 3*(77 - 77)",
+            {"numbers": [25, 20, 3, 77, 77], "target": 500},
+            "25*20 - (77 - 77)/3",
+            "25*20 + 3/77/77",
+        ),
+        ("time_intervals", "00:34:28", {"task_type": "time_seconds"}, "0:34:28", "-00:34:28"),
+        ("time_intervals", "00:00:01.005", {"task_type": "time_ms"}, "0:00:01.005", "00:00:01.5"),
+        ("time_intervals", "5 days", {"task_type": "date"}, "5", "5 years"),
+        (
+            "kakurasu",
+            "1 0\n0 1",
+            {"n_rows": 2, "n_cols": 2, "row_sums": [1, 2], "col_sums": [1, 2]},
+            "[1, 0]\n[0, 1]",
+            "-1 0\n0 1",
+        ),
+        (
+            "advanced_geometry",
+            "(1.000, -2.000)",
+            {"task_type": "orthocenter", "ortho": ["1", "-2"]},
+            "(1, -2.0)",
+            "(1, -2), (3, 4)",
+        ),
+        ("polynomial_equations", "0.0, 2.0", {}, "2, -0.0", "0, 2, 1/3"),
+        ("number_format", "1234.567", {"solution": 1234.567}, "1,234.567000", "1234.561"),
+        ("spell_backward", "noremopyh", {}, "Noremopyh", "noremopyhs"),
+        ("figlet_font", "ABCDEFGHIJK", {}, "abcdefghijk", "ABCDEFGHIJX"),
+        ("letter_jumble", "and may not be", {}, "and  may not be", "and may not be so"),
+        ("word_sorting", "a, b", {"sorted_words": ["a", "b"]}, "a,b", "a, b, a"),
+        ("game_of_life", "[[0,1]]", {}, "[[0, 1]]", "[[0, 1], [1, 1]]"),
+        (
+            "fraction_simplification",
+            "1/2",
+            {"simplified_numerator": 1, "simplified_denominator": 2},
+            "$\\frac{1}{2}$",
+            "\\frac{1}{2} + 1",
+        ),
+    ],
+)
+def test_a_near_miss_scores_0(score, dataset, gold, metadata, right, wrong):
+    assert score(dataset, {"answer": gold, "metadata": metadata}, [right, wrong]) == [1, 0]
+
+
+@pytest.mark.parametrize(
     ("dataset", "entry", "settings", "fault"),
     [
         ("os", COUNTDOWN, {}, "has no dataset 'os'"),
@@ -107,6 +154,40 @@ def test_rows_of_a_file_are_read_or_refused_by_name():
     assert (task.dataset, task.entry["answer"], task.partial_credit) == ("gcd", "7", True)
     with pytest.raises(UnusableRow, match="coin_flip is refused"):
         read_problem(row("coin_flip"), DataConfig(train=""))
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        COUNTDOWN["metadata"],
+        {"source_index": 0, "difficulty": {"words": [3, 9]}},
+        {
+            "source_index": 0,
+            "difficulty": {"words": [3, 9]},
+            "source_dataset": "newer",
+        },
+    ],
+)
+def test_a_row_that_names_no_scorer_is_not_read_as_math(metadata):
+    row = {"question": "Make 38.", "answer": "4*9 + 2", "metadata": metadata}
+    with pytest.raises(UnusableRow, match="names no scorer"):
+        read_problem(row, DataConfig(train=""))
+    assert read_problem(row, DataConfig(train="", ignore_columns=["metadata"])).task.type == "math"
+
+
+@pytest.mark.parametrize("column", ["answer", "gold"])
+def test_a_mapped_answer_keeps_its_scorer(column):
+    metadata = COUNTDOWN["metadata"] | {"source_dataset": "countdown"}
+    row = {"question": "Make 38.", column: "4*9 + 2", "metadata": metadata}
+    task = read_problem(row, DataConfig(train="", columns={"answer": column})).task
+    assert (task.type, task.entry["answer"]) == ("gym", "4*9 + 2")
+
+
+@pytest.mark.parametrize("name", ["gsm8k", None])
+def test_a_row_from_another_source_dataset_is_math(name):
+    metadata = {"source_dataset": name, "source_index": 4, "difficulty": "easy"}
+    row = {"question": "What is 3 + 4?", "answer": "7", "metadata": metadata}
+    assert read_problem(row, DataConfig(train="")).task.type == "math"
 
 
 @pytest.mark.parametrize(

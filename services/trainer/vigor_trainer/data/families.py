@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vigor_proto.golds import gold_answer, states_answer
-from vigor_proto.gym import why_refused
+from vigor_proto.gym import DATASET_NAMES, why_refused
 from vigor_trainer.data import choices, contests
 from vigor_trainer.data import code_families as code
 from vigor_trainer.data.code_tests import code_task, looks_like_tests, read_tests
@@ -32,6 +32,9 @@ def _math(gold: Any) -> TaskFields:
 
 
 def _plain(cells: Cells) -> TaskFields:
+    # A row whose answer is mapped comes here, and `[data] columns` applies to a whole mix.
+    if "answer" in cells and _gym_metadata(cells):
+        return _reasoning_gym(cells)
     # An empty `answer` is a missing one: a `solution` beside it may be prose.
     for name in ANSWERS:
         if name in cells:
@@ -157,12 +160,26 @@ def _refusal(why: str) -> Callable[[Cells], NoReturn]:
 
 def _gym_metadata(cells: Cells) -> dict[str, Any] | None:
     found = (table(cells.get(name)) for name in ("metadata", "extra_info"))
-    return next((metadata for metadata in found if "source_dataset" in metadata), None)
+    return next(filter(_is_from_gym, found), None)
+
+
+def _is_from_gym(metadata: dict[str, Any]) -> bool:
+    """Other datasets have a `source_dataset` too, and the library's older rows have none."""
+    return bool(
+        str(metadata.get("source_dataset")) in DATASET_NAMES
+        or (metadata.get("source_index") is not None and table(metadata.get("difficulty")))
+        or (metadata.get("numbers") and metadata.get("target") is not None)
+    )
 
 
 def _reasoning_gym(cells: Cells) -> TaskFields:
     metadata = _gym_metadata(cells) or {}
-    if refusal := why_refused(metadata["source_dataset"]):
+    if (dataset := metadata.get("source_dataset")) not in DATASET_NAMES:
+        raise UnusableRow(
+            f"a row like reasoning-gym's, whose source_dataset ({dataset!r:.40}) names no scorer; "
+            "set it, or to grade the answer as math, list the metadata in [data] ignore_columns"
+        )
+    if refusal := why_refused(dataset):
         raise UnusableRow(refusal)
     # Without its place, a problem that was generated twice is seen to be a repeat.
     metadata.pop("source_index", None)
@@ -172,7 +189,7 @@ def _reasoning_gym(cells: Cells) -> TaskFields:
         "answer": None if answer in (None, "") or answer != answer else str(answer),
         "metadata": metadata,
     }
-    return {"type": "gym", "dataset": metadata["source_dataset"], "entry": entry}
+    return {"type": "gym", "dataset": dataset, "entry": entry}
 
 
 def _filled(*names: str) -> Callable[[Cells], Any]:

@@ -1,4 +1,4 @@
-"""Finds the answer in a reply, and holds back those that a scorer would misjudge."""
+"""Finds the answer in a reply, and guards against the answers that a scorer would misjudge."""
 
 import re
 from collections import Counter
@@ -27,7 +27,20 @@ _FORMS = {
     "complex_arithmetic": (re.compile(r"(?i)[-+.\d\seij]++"), "a complex number"),
     # Its scorer reads the first digits, and drops their sign.
     "gsm_symbolic": (re.compile(r"[^-\d]*+\d++(?:\.\d++)?+\D*+"), "one number, without commas"),
+    # The scorers of the rest pass over whatever they cannot read.
+    "advanced_geometry": (re.compile(rf"(?:\D*+{_NUMBER}){{1,2}}\D*+"), "one number or one point"),
+    "kakurasu": (re.compile(r"(?:[^-\d]|[01])++"), "a grid of 0 and 1"),
+    "polynomial_equations": (re.compile(r"[-+.\d\se,]++"), "a list of decimal numbers"),
+    "time_intervals": (
+        re.compile(r"\d++(?: days?)?|(?:\d++ days, *+)?\d++:\d++(?::\d++(?:\.\d{3})?)?"),
+        "a duration",
+    ),
 }
+# These have one right answer. Their scorers stop reading at its length, or let a number be off.
+_SAME_LETTERS = ("figlet_font", "letter_jumble", "spell_backward", "word_sorting")
+_SAME_NUMBERS = ("fraction_simplification", "game_of_life", "number_sorting")
+# The candidates of `number_format` have three decimals, and its scorer allows an error of 0.01.
+_HALF_A_DECIMAL = 0.0005
 
 
 def answer_in(reply: str, is_cut_off: bool) -> str:
@@ -50,13 +63,26 @@ def why_not_scored(task: GymTask, answer: str) -> str | None:
     if len(answer) > LONGEST_ANSWER:
         return f"the answer is over {LONGEST_ANSWER:,} characters long"
     pattern, form = _FORMS.get(task.dataset, (None, None))
-    if pattern and not pattern.fullmatch(answer):
+    if pattern and answer != task.entry.get("answer") and not pattern.fullmatch(answer):
         return f"the answer is not {form}"
-    # Its scorer lets each number be off by 1.
-    if task.dataset == "number_sorting" and _numbers(answer) != _numbers(task.entry.get("answer")):
-        return "the answer does not hold the numbers of the question"
     return None
 
 
-def _numbers(text: object) -> Counter[float]:
-    return Counter(map(float, re.findall(_NUMBER, str(text))))
+def is_wrongly_accepted(task: GymTask, answer: str) -> bool:
+    """For an answer to which the scorer gave 1."""
+    gold = str(task.entry.get("answer"))
+    if task.dataset in _SAME_LETTERS:
+        return _letters(answer) != _letters(gold)
+    if task.dataset in _SAME_NUMBERS:
+        return _numbers(answer) != _numbers(gold)
+    if task.dataset == "number_format":
+        return abs(float(answer.replace(",", "")) - float(gold.replace(",", ""))) > _HALF_A_DECIMAL
+    return False
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text.lower())
+
+
+def _numbers(text: str) -> Counter[float]:
+    return Counter(map(float, re.findall(_NUMBER, text)))

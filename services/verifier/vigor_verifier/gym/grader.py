@@ -12,7 +12,7 @@ from vigor_proto.gym import NOT_INSTALLED, why_refused
 from vigor_proto.tasks import GymTask
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.code.grader import unjudged
-from vigor_verifier.gym.answers import answer_in, why_not_scored
+from vigor_verifier.gym.answers import answer_in, is_wrongly_accepted, why_not_scored
 from vigor_verifier.sandbox.pool import SandboxPool, SandboxWorker
 from vigor_verifier.sandbox.protocol import (
     MB,
@@ -139,6 +139,8 @@ async def _run(worker: SandboxWorker, task: GymTask, answers: list[str]) -> dict
 
 
 def _verdict(task: GymTask, answer: str, score: float | str) -> Verdict:
+    if score == 1 and is_wrongly_accepted(task, answer):
+        score = f"{answer[:100]!r} is not the entry's answer, though the scorer accepts it"
     if isinstance(score, str):
         return Verdict(status="ok", reward=0.0, passed=0, total=1, detail=score)
     reward = score if task.partial_credit else float(score == 1)

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from reasoning_gym.factory import DATASETS
+from sympy import parse_expr
 
 # Their scorers compare with tuples, which JSON has turned into lists.
 _GRIDS_AS_TUPLES = ("arc_agi", "rearc")
@@ -21,7 +22,7 @@ def score(
     vars(sys.modules[dataset_type.__module__])["eval"] = _safe_eval(entry)
     if name in _GRIDS_AS_TUPLES:
         entry["metadata"]["output"] = tuple(map(tuple, entry["metadata"]["output"]))
-    return [_score_one(dataset, entry, answer) for answer in answers]
+    return [_score_one(name, dataset, entry, answer) for answer in answers]
 
 
 def _safe_eval(entry: dict[str, Any]) -> Any:
@@ -30,9 +31,12 @@ def _safe_eval(entry: dict[str, Any]) -> Any:
     return lambda text: eval(text) if text == problem else ast.literal_eval(text)
 
 
-def _score_one(dataset: Any, entry: dict[str, Any], answer: str) -> float:
+def _score_one(name: str, dataset: Any, entry: dict[str, Any], answer: str) -> float:
     try:
         value = float(dataset.score_answer(answer, entry))
     except Exception:  # Many scorers raise on an answer that they cannot parse.
+        return 0.0
+    # Its scorer allows a relative error of 1e-5, in which 25*20 + 3/77/91 hides three numbers.
+    if name == "countdown" and value == 1 and parse_expr(answer) != entry["metadata"]["target"]:
         return 0.0
     return min(value, 1.0) if value > 0 else 0.0
