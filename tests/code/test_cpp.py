@@ -8,6 +8,7 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,8 +16,12 @@ import psutil
 import pytest
 from prometheus_client import CollectorRegistry
 
+from tests.support import simulated_model
+from tests.support.allocators import allocator, batch_of, uniform
 from tests.support.processes import ROOT, wait_until
-from tests.support.programs import ADDITION, ADDS, asserts
+from tests.support.programs import ADDITION, ADDS, asserts, on_a_busy_core
+from tests.support.simulated_engine import SimulatedEngine
+from vigor_client import AsyncClient
 from vigor_proto import CodeTask
 from vigor_verifier.code import cpp
 from vigor_verifier.code.extract import extract_cpp
@@ -89,12 +94,14 @@ LIMITED = {
     '({ TIMES(25) { sprintf(arg, "%d", n); write(creat(arg), block, 1 << 22); } 0; })': "disk",
     '({ TIMES(1000) { sprintf(arg, "%d", n); close(creat(arg)); } 0; })': "disk",
 }
+NEEDS_CPU = "({ while (clock() < 0.3 * CLOCKS_PER_SEC); 0; })"
 CONNECTS = (
     "({ int s = socket(AF_INET, SOCK_STREAM, 0); sockaddr_in to = {AF_INET, htons(atoi(arg)),"
     "{htonl(INADDR_LOOPBACK)}}; s < 0 ? s : connect(s, (sockaddr*) &to, sizeof to); })"
 )
 OTHER_SOCKETS = ["socket(AF_UNIX, SOCK_STREAM, 0)", "socket(AF_INET, SOCK_DGRAM, 0)"]
-PROBES = [*FILE_PROBES, *PROCESS_PROBES, *REFUSED, *ALLOWED, *LIMITED, CONNECTS, *OTHER_SOCKETS]
+PROBES = [*FILE_PROBES, *PROCESS_PROBES, *REFUSED, *ALLOWED, *LIMITED, *OTHER_SOCKETS]
+PROBES += [NEEDS_CPU, CONNECTS]
 HEADERS = """
     errno fcntl libgen netinet/in pthread signal spawn stdio stdlib string sys/mman sys/resource
     sys/stat sys/syscall sys/time sys/xattr unistd
@@ -141,6 +148,26 @@ def test_programs_are_compiled_and_judged(verifier):
         assert (detail or "") in (verdict["detail"] or "")
     assert verifier.judge([ADDS], language="cpp")[0]["reward"] == 0
     assert judge(verifier, SUM, tests=asserts("assert f()"))[0]["status"] == "invalid_task"
+
+
+@needs_compiler
+async def test_through_the_sdk_and_the_allocator_with_a_checker(verifier, monkeypatch):
+    program = '\n```cpp\n#include <cstdio>\nint main() { std::puts("OUTPUT"); }\n```'
+    for token, output in ((simulated_model._RIGHT, "4 6"), (simulated_model._WRONG, "4 7")):
+        text = program.replace("OUTPUT", output)
+        monkeypatch.setitem(simulated_model._SPECIAL_TEXTS, token, text)
+    # So large that the SDK sends it apart, as a stored test set.
+    cases = [{"input": "10" + " " * 20_000, "output": "1 9"}]
+    checker = "def check(given, _, output): return sum(map(int, output.split())) == int(given)"
+    tests = {"style": "stdio", "cases": cases, "checker": checker}
+    task = {"type": "code", "language": "cpp", "tests": tests}
+    async with (
+        SimulatedEngine(pass_rate=lambda _: 0.5, sigma=0) as engine,
+        allocator(engine=[engine.url], verifier=[verifier.server.url], vocab_size=50_000) as api,
+        AsyncClient(str(api.base_url)) as client,
+    ):
+        (group,) = (await client.run(batch_of(1, task=task, strategy=uniform(16), seed=0))).groups
+    assert {("4 6" in r.text, r.reward) for r in group.rollouts} == {(True, 1), (False, 0)}
 
 
 @needs_compiler
@@ -231,6 +258,12 @@ async def test_the_guards_hold(tmp_path, monkeypatch):
             for probe, limit in LIMITED.items():
                 assert await attempt(probe, time_s=0.2 if limit == "time" else 10) == limit, probe
             assert not list(scratch.glob("*/*"))
+            # Waiting for a CPU is not charged, so the program lasts past its limit.
+            workers = [p for p in psutil.Process().children() if str(scratch) in str(p.cmdline())]
+            with on_a_busy_core(workers):
+                started = time.monotonic()
+                assert await attempt(NEEDS_CPU, time_s=0.5) == "allowed"
+                assert time.monotonic() - started > 0.5
 
             monkeypatch.setattr(cpp, "_TOOL_LIMITS", Limits(0.2, 2048 * MB, MB))
             slow = "constexpr long f(int n) { long s = 0; while (n--) s += n; return s; }\n"

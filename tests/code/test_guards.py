@@ -1,6 +1,5 @@
 """Each guard, on files, sockets and processes made here. Every program also bounds itself."""
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import ROOT, wait_until
-from tests.support.programs import ADDS, UNRULY, unruly_programs
+from tests.support.programs import ADDS, UNRULY, on_a_busy_core, unruly_programs
 
 
 @pytest.fixture
@@ -222,19 +221,8 @@ def test_time_is_limited(verifier, program):
 
 
 def test_waiting_for_a_cpu_is_not_charged(verifier):
-    """The program shares one core with five busy processes, so it lasts past its limit."""
-    core = {min(os.sched_getaffinity(0))}
     needs_cpu = "import time\nwhile time.process_time() < 0.3: pass\n" + ADDS
-    spins = ["timeout", "60", "sh", "-c", "while :; do :; done"]
-    with contextlib.ExitStack() as stack:
-        for worker in verifier.workers():
-            stack.callback(worker.cpu_affinity, worker.cpu_affinity())
-            worker.cpu_affinity(core)
-        for _ in range(5):
-            # Sessions share a core equally, whatever their number of processes.
-            rival = subprocess.Popen(["taskset", "-c", str(*core), *spins], start_new_session=True)
-            stack.enter_context(rival)
-            stack.callback(rival.terminate)
+    with on_a_busy_core(verifier.workers()):
         started = time.monotonic()
         (verdict,) = verifier.judge([needs_cpu], time_limit_s=0.5)
         assert time.monotonic() - started > 0.5

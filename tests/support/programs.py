@@ -1,6 +1,8 @@
 """Programs for the sandbox's tests and benchmarks, and a verifier to send them to."""
 
 import contextlib
+import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -45,6 +47,23 @@ def unruly_programs(count):
     """Each differs, or the verifier would run it only once."""
     kinds = list(UNRULY.values())
     return [f"{kinds[n % len(kinds)]}\n# {n}" for n in range(count)]
+
+
+@contextlib.contextmanager
+def on_a_busy_core(workers):
+    """The workers' programs share one core with five busy processes."""
+    core = {min(os.sched_getaffinity(0))}
+    spins = ["timeout", "60", "sh", "-c", "while :; do :; done"]
+    with contextlib.ExitStack() as stack:
+        for worker in workers:
+            stack.callback(worker.cpu_affinity, worker.cpu_affinity())
+            worker.cpu_affinity(core)
+        for _ in range(5):
+            # Sessions share a core equally, whatever their number of processes.
+            rival = subprocess.Popen(["taskset", "-c", str(*core), *spins], start_new_session=True)
+            stack.enter_context(rival)
+            stack.callback(rival.terminate)
+        yield
 
 
 class CodeVerifier:
