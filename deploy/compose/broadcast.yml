@@ -6,4 +6,6 @@ services:
 
   trainer:
     build: {target: broadcast}
+    # Compose would otherwise keep an image that it built without this file, or for another engine.
+    pull_policy: build
     networks: [engines]

@@ -10,6 +10,9 @@ services:
 
   setup:
     build: {context: ., dockerfile: deploy/allocator.Dockerfile}
+    # A name of its own, or the other variants would take this image for the trainer's.
+    image: vigor-setup-without-trainer
+    pull_policy: never
     environment:
       VIGOR_NO_TRAINER: "1"
       VIGOR_NO_ENGINE: "1"

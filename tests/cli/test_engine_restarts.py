@@ -88,6 +88,22 @@ def test_a_launcher_ends_as_a_process_that_never_served_does(tmp_path):
     assert subprocess.run(launcher(folder, "supervise"), timeout=60).returncode == 3
 
 
+def test_a_launcher_refuses_a_command_that_it_would_drop(tmp_path):
+    folder = LaunchFolder(tmp_path)
+    folder.write([ProcessSpec(["true"], {})])
+    command = [*launcher(folder, "supervise"), "eval"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode and "takes no command" in done.stderr
+
+
+def test_the_scripts_of_an_earlier_version_are_out_of_date(tmp_path):
+    folder, specs = LaunchFolder(tmp_path), [ProcessSpec(["true"], {})]
+    folder.write(specs)
+    assert folder.holds(specs)
+    folder.write_text("keyed_engine.py", "# Older.")
+    assert not folder.holds(specs)
+
+
 def test_the_local_stack_has_a_hidden_key_and_restarts_a_damaged_engine(
     engine, tmp_path, monkeypatch
 ):

@@ -69,9 +69,15 @@ def test_only_a_judge_gives_the_verifier_a_route_out():
 def test_a_broadcasting_trainer_is_built_from_the_engines_image_and_reaches_it(variants):
     services = compose(*variants)["services"]
     trainer, engine = services["trainer"], services["engine"]
-    assert trainer["build"]["target"] == "broadcast"
+    assert (trainer["build"]["target"], trainer["pull_policy"]) == ("broadcast", "build")
     assert trainer["build"]["args"]["ENGINE_IMAGE"] == engine["image"]
     assert trainer["networks"].keys() > engine["networks"].keys()
+
+
+def test_a_setup_without_torch_does_not_become_the_image_of_the_usual_one():
+    usual, slim = (compose(*variants)["services"]["setup"] for variants in ((), ("own-engines",)))
+    assert slim["image"] != usual.get("image", "vigor-setup")
+    assert slim["pull_policy"] == "never"
 
 
 def test_docker_does_not_create_the_folder_of_another_stacks_weights():

@@ -2,15 +2,19 @@
 
 import errno
 import os
+import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from tests.support.deployment import compose, fake_gpus, launched, write_tiny_run
 from tests.support.processes import ROOT
 from vigor_cli.deploy.compose import prepare_compose
+from vigor_cli.deploy.launch_files import LaunchFolder
 from vigor_proto import VigorError
 from vigor_trainer.config import load_config
+from vigor_trainer.store.changes import changes_since
 from vigor_verifier.sandbox import landlock
 
 ALL = [str(index) for index in range(8)]
@@ -30,7 +34,7 @@ def setup(tiny_model, tmp_path, monkeypatch):
         prepare_compose(
             compose(*variants, **variables)["services"]["setup"]["environment"], tmp_path
         )
-        if not (tmp_path / "trainer").exists():
+        if not (tmp_path / "trainer/launch.json").exists():
             return launched(tmp_path / "engine"), None, None
         (trainer,) = launched(tmp_path / "trainer")
         config = load_config(trainer["command"][2], trainer["command"][3:])
@@ -157,6 +161,36 @@ def test_the_secrets_and_the_pool_last_until_they_have_a_reason_to_change(setup)
     with_fewer_gpus = allocator(VIGOR_GPUS="2")
     assert with_fewer_gpus[0] == secrets and with_fewer_gpus[1] != pool
     assert allocator(VIGOR_API_KEY="mine")[0] == secrets | {"VIGOR_API_KEY": "mine"}
+
+
+def test_a_running_trainer_restarts_only_if_its_config_has_changed(setup, monkeypatch):
+    setup()
+    withdrawn = []
+    monkeypatch.setattr(LaunchFolder, "is_running", lambda folder: True)
+    monkeypatch.setattr(LaunchFolder, "withdraw", lambda folder: withdrawn.append(folder.path.name))
+    setup(settings="# A comment.")
+    assert withdrawn == []
+    setup(settings="optimizer.lr = 0.5")
+    assert withdrawn == ["trainer", "verifier"]
+
+
+def test_a_variant_without_a_trainer_stops_the_last_one(setup):
+    setup()
+    assert setup("services")[1] is None
+
+
+def test_a_run_of_the_first_release_resumes_from_its_own_config(setup, tiny_model):
+    stored = tomllib.loads((ROOT / "tests/fixtures/run_format_1/config.toml").read_text())
+    rows = str(Path("rows.jsonl").absolute())
+    stored["model"]["name"], stored["run"]["dir"] = str(tiny_model), "runs/old"
+    stored["data"], stored["verifier"]["plugins"] = {"train": rows}, []
+    # What that release's Compose file added.
+    stored["allocator"]["url"] = ["http://allocator:8700"]
+    stored["engine"] |= {"colocate": True, "weights_dir": str(Path("weights").absolute())}
+    Path("stored.toml").write_text(tomli_w.dumps(stored))
+    engines, config, _ = setup(VIGOR_CONFIG="stored.toml", VIGOR_OVERRIDES="--engine.kind=null")
+    assert (gpus_of(engines), config.engine.kind) == (["0"], "vllm")
+    assert not any(change.alters_results for change in changes_since(stored, config))
 
 
 def test_another_stack_gets_one_engine_that_can_sleep(setup):

@@ -4,6 +4,7 @@ It runs at each `docker compose up`, while the containers of the last one may st
 """
 
 import dataclasses
+import hashlib
 import itertools
 import os
 import secrets
@@ -146,13 +147,18 @@ def _allocator_spec(
 
 def _trainer_spec(run: ComposeConfig, placement: Placement) -> ProcessSpec:
     env = {PREPARED: "allocator,verifier,judge,engine", **launches.gpu_variables(placement.trainer)}
-    return ProcessSpec(["vigor", "train", run.path, *run.overrides], env, stop_s=TRAINER_STOP_S)
+    digest = hashlib.sha256(run.config.model_dump_json().encode()).hexdigest()
+    command = ["vigor", "train", run.path, *run.overrides]
+    return ProcessSpec(command, env, stop_s=TRAINER_STOP_S, config_digest=digest)
 
 
 def _replace(specs: Specs, folders: Mapping[str, LaunchFolder]) -> None:
     """Restarts the services whose launch has changed. No new one starts beside an old one."""
     outdated = {name for name, each in specs.items() if not folders[name].holds(each)}
-    if "trainer" in specs and (outdated or not folders["trainer"].is_running()):
+    if "trainer" not in specs:
+        # Compose leaves an earlier variant's trainer running, and it would take the new pool.
+        folders["trainer"].withdraw()
+    elif outdated or not folders["trainer"].is_running():
         # The files of the reward functions may have changed too.
         outdated |= {"trainer", "verifier"}
     in_order = [name for name in _SERVICES if name in outdated]

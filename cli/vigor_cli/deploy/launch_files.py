@@ -18,6 +18,7 @@ from vigor_trainer.store import files
 
 ALLOCATOR_PORT, VERIFIER_PORT, FIRST_ENGINE_PORT = 8700, 8701, 8000
 TRAINER_STOP_S = 3600
+_LAUNCH_FILE = "launch.json"
 
 
 class LaunchFolder:
@@ -25,15 +26,15 @@ class LaunchFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._file = self.path / "launch.json"
+        self._file = self.path / _LAUNCH_FILE
 
     def holds(self, specs: Sequence[ProcessSpec]) -> bool:
-        return self._file.exists() and self._file.read_text() == _as_json(specs)
+        """False after an upgrade that has changed only the scripts, too."""
+        return all(self.read_text(name) == text for name, text in _contents(specs).items())
 
     def write(self, specs: Sequence[ProcessSpec]) -> None:
-        for script in SCRIPTS.glob("[!_]*.py"):
-            self.write_text(script.name, script.read_text())
-        self.write_text(self._file.name, _as_json(specs))
+        for name, text in _contents(specs).items():
+            self.write_text(name, text)
 
     def read_text(self, name: str) -> str:
         return (self.path / name).read_text() if (self.path / name).exists() else ""
@@ -110,8 +111,10 @@ def check_deployable(config: Config, overrides_name: str) -> None:
             raise VigorError(f"{section}.args has {min(fixed)}, which this deployment sets itself")
 
 
-def _as_json(specs: Sequence[ProcessSpec]) -> str:
-    return json.dumps([dataclasses.asdict(spec) for spec in specs], indent=2)
+def _contents(specs: Sequence[ProcessSpec]) -> dict[str, str]:
+    """The launch file comes last, since a launcher starts as soon as it appears."""
+    scripts = {script.name: script.read_text() for script in SCRIPTS.glob("[!_]*.py")}
+    return scripts | {_LAUNCH_FILE: json.dumps(list(map(dataclasses.asdict, specs)), indent=2)}
 
 
 def _try_to_lock(file: IO[str]) -> bool:

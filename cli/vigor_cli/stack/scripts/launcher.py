@@ -110,6 +110,8 @@ class ProcessSpec:
     engine: str | None = None
     """The kind of engine that it is."""
     port: int = 0
+    config_digest: str = ""
+    """Makes the file change with a config that the process reads itself."""
 
     def probe(self) -> EngineProbe | None:
         key = key_for_engines(os.environ | self.env)
@@ -217,6 +219,12 @@ def _say(message: str) -> None:
 
 
 def _main(mode: str, path: Path, arguments: list[str]) -> int | str | None:
+    if mode == "supervise" and arguments:
+        # As from `docker compose run trainer eval`, which would otherwise train.
+        return (
+            f"this service runs what `setup` wrote to {path}, and takes no command; change the "
+            "config, or run a `vigor` command with `docker compose run setup COMMAND`"
+        )
     if mode == "supervise":
         return _supervise(path)
     specs = _read(path.read_bytes())
