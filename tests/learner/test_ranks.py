@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.episodes import random_episodes
 from tests.support.learning import (
     ONE_RANK,
     assert_same,
@@ -49,6 +50,17 @@ CASES = {
         "qwen2",
         {"replay": {"updates": 3}, "mini_batch_prompts": 2, "trainer": {"lora": {}}, **ADAM},
     ),
+    "episodes with GSPO, RL-ZVP and replay": (
+        "llama",
+        {
+            "loss": {"name": "gspo", "clip_low": 0.9, "clip_high": 9},
+            "advantage": Method(name="rl_zvp"),
+            "replay": {"updates": 2},
+            "mini_batch_prompts": 2,
+            "trainer": {"micro_batch_tokens": 40},
+            **ADAM,
+        },
+    ),
     "recurrent": ("mamba", {"optimizer": {"lr": 1e6}}),
     "bfloat16": ("qwen2", {"trainer": {"precision": "bfloat16"}, **GENTLE}),
     "bfloat16 LoRA": ("qwen2", {"trainer": {"precision": "bfloat16", "lora": {}}, **GENTLE}),
@@ -68,6 +80,9 @@ def two_steps(name, root, ranks, **trainer):
     if name == "one rank has no rows":
         groups = [make_group(model, [4, 5], [[6, 7], [6, 7], [6, 7]], [1.0, 0.0, 0.0])]
         groups[0].rollouts[0].advantage = 3.0
+    if name.startswith("episodes"):
+        # On one rank as one row each, and on two as three rows, which the ranks share out.
+        groups = random_episodes(model, rows=1 if ranks.size == 1 else 3)
     learner = build_learner(root / model_type, ranks, **settings | {"trainer": trainer})
     results = [train(learner, groups)]
     if "replay" in settings:

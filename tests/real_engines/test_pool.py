@@ -14,6 +14,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.episodes import agents_service, assert_trainer_scores_as_engines_did
 from tests.support.processes import wait_until
 from tests.support.real_engines import Training, counted
 from tests.support.spans import assert_true_to_its_versions
@@ -317,6 +318,12 @@ def test_each_span_of_an_interrupted_rollout_has_its_versions_logprobs(
     print(f"{sum(spans)} spans in {len(spans)} rollouts; the largest gap is {gap:.2g}")
     assert max(spans) >= 3 and ready(client) == {"vllm", "sglang"}
     assert failures() == before and "cannot interrupt" not in allocator.log()
+
+
+def test_the_trainer_scores_episodes_as_both_sampled_them(client, allocator, engines, run, models):
+    with agents_service(models[0], allocator.url), each_generates(engines.values()):
+        gap = assert_trainer_scores_as_engines_did(client, models[0], tolerance=1e-3)
+    print(f"over episodes with forks, the largest logprob gap was {gap:.1e}")
 
 
 def test_lora_training_matches_both(client, allocator, engines, run, models, tmp_path):

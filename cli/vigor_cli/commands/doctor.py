@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> int:
             logs = config.run.dir / "logs" / "doctor"
             checklist.failures += launch(config, arguments, logs, config.trainer.processes)
         except VigorError as error:
-            checklist.fail("services", error, "correct [engine], [allocator] or [verifier]")
+            checklist.fail(
+                "services", error, "correct [engine], [allocator], [verifier] or [agent]"
+            )
     print("Not ready: later checks may have been left out." if checklist.failures else "Ready.")
     return 1 if checklist.failures else 0
 

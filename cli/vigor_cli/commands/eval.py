@@ -12,7 +12,7 @@ from vigor_cli.launching import add_config_arguments, launch, launched_urls
 from vigor_proto import VigorError
 from vigor_trainer.config import Config, load_config
 from vigor_trainer.evaluation import evaluate_once
-from vigor_trainer.inputs import check_data, check_files, check_model
+from vigor_trainer.inputs import check_agent_files, check_data, check_files, check_model
 from vigor_trainer.store import files
 from vigor_trainer.store.folder import RunFolder
 
@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
         evaluate_once(config, urls, name=name, as_json=args.json, output=args.output)
         return 0
     check_files(config, training=False)
+    check_agent_files(config)
     check_data(config, training=False)
     logs = config.run.dir / "logs" / "eval"
     with _chosen(config, args, logs) as choice:

@@ -1,4 +1,4 @@
-"""`vigor init [FOLDER]`: a config, data and a reward function that train as they are."""
+"""`vigor init [FOLDER]`: the files of an example that trains as it is."""
 
 import argparse
 import itertools
@@ -60,20 +60,79 @@ def closeness(prompt, completions, data):
     numbers = [re.search(r"\\d{1,9}", completion) for completion in completions]
     return [1 / (1 + abs(int(n[0]) - int(data["answer"]))) if n else 0.0 for n in numbers]
 '''
+_AGENT_CONFIG = """\
+# Teaches a small model a guessing game, on a CPU. Change the model and the game to make it yours.
+
+[run]
+dir = "runs/game"         # metrics, checkpoints, the trained model and report.html
+steps = 6
+
+[model]
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+[agent]
+environment = "game.py:Game"    # or a function, tools or a command; see docs/agents.md
+max_turns = 2
+side_effects = false
+
+[data]
+train = "seeds:1000"      # no dataset: the game is made from a seed. A file's rows arrive as `data`
+eval = "seeds:100"
+system_prompt = "Reply with one word."
+
+[batch]
+prompts = 8
+
+[strategy]
+name = "uniform"
+rollouts = 6
+
+[sampling]
+max_tokens = 1            # for each turn
+
+[optimizer]
+lr = 2e-5
+"""
+_GAME = '''\
+"""Guess the color, in two tries. A miss earns a clue. Each episode gets a `Game` of its own."""
+
+import random
+
+THINGS = {
+    "red": ["blood", "a tomato", "a strawberry"],
+    "green": ["grass", "a leaf", "a frog"],
+    "blue": ["the sky", "the sea", "a sapphire"],
+    "yellow": ["a banana", "a lemon", "the sun"],
+    "white": ["snow", "milk", "a cloud"],
+    "black": ["coal", "a crow", "the night"],
+}
+
+
+class Game:
+    def reset(self, seed, data):
+        """Returns what the model sees first. The episodes of a group share their seed."""
+        chance = random.Random(seed)
+        self.color = chance.choice(list(THINGS))
+        self.clue = chance.choice(THINGS[self.color])
+        self.tries_left = 2
+        return "Name a color."
+
+    def step(self, reply):
+        """Returns what the model sees next, a reward, and whether the game is over."""
+        self.tries_left -= 1
+        if reply.strip().lower() == self.color:
+            return "Yes.", 1.0, True
+        return f"No. Name the color of {self.clue}.", 0.0, self.tries_left == 0
+'''
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")
+    parser.add_argument("--agent", action="store_true", help="a game of several turns, not sums")
 
 
 def run(args: argparse.Namespace) -> None:
-    sums = random.Random(0).sample(list(itertools.combinations(range(10, 50), 2)), 500)
-    files = {
-        "train.toml": _CONFIG,
-        "train.jsonl": _rows(sums[:400]),
-        "eval.jsonl": _rows(sums[400:]),
-        "reward.py": _REWARD,
-    }
+    files = {"train.toml": _AGENT_CONFIG, "game.py": _GAME} if args.agent else _files_for_sums()
     if taken := [name for name in files if (args.folder / name).exists()]:
         raise VigorError(f"{args.folder / taken[0]} already exists; name another folder")
     try:
@@ -84,6 +143,16 @@ def run(args: argparse.Namespace) -> None:
         raise VigorError(f"cannot write to {args.folder}: {error.strerror}") from None
     move = "" if args.folder == Path() else f"cd {shlex.quote(str(args.folder))} && "
     print(f"Wrote {', '.join(files)}. To train:\n\n  {move}vigor train train.toml")
+
+
+def _files_for_sums() -> dict[str, str]:
+    sums = random.Random(0).sample(list(itertools.combinations(range(10, 50), 2)), 500)
+    return {
+        "train.toml": _CONFIG,
+        "train.jsonl": _rows(sums[:400]),
+        "eval.jsonl": _rows(sums[400:]),
+        "reward.py": _REWARD,
+    }
 
 
 def _rows(sums: list[tuple[int, int]]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -57,6 +58,30 @@ def allocator_launch(
     # The URL may hold a password, and anyone can read a command line.
     env = {"VIGOR_REDIS": config.redis} if config.redis else {}
     return Launch([*_serve("allocator", port), *flags, *config.args], port, env=env)
+
+
+def agents_launch(
+    config: Config, port: int, name: str, allocators: list[str], verifiers: list[str]
+) -> Launch:
+    agent, options = config.agent, config.data.chat_template_kwargs
+    assert agent is not None
+    settings = {
+        "model": config.model.name,
+        "trust-remote-code": config.model.trust_remote_code,
+        "chat-template-kwargs": json.dumps(options, default=str) if options else None,
+        "name": name,
+        "function": agent.function,
+        "environment": agent.environment,
+        "command": shlex.join(agent.command) or None,
+        "workers": agent.workers,
+        "max-episodes": agent.max_episodes,
+        "no-keep-reasoning": not agent.keep_reasoning,
+        "chat-template": agent.chat_template,
+        "response-template": agent.response_template,
+    }
+    flags = _flags(settings) + _repeated("tool", agent.tools)
+    flags += _repeated("allocator", allocators) + _repeated("verifier", verifiers)
+    return Launch([*_serve("agents", port), *flags, *agent.args], port)
 
 
 def engine_launch(

@@ -17,6 +17,8 @@ from vigor_cli.stack.launches import HOST, Launch
 from vigor_cli.stack.processes import Child, ChildProcesses
 from vigor_cli.stack.scripts.launcher import EngineProbe, EngineWatch, key_for_engines
 from vigor_proto import VigorError
+from vigor_trainer.config.agent import PYTHON_TOOL, STARTED_AGENT, AgentConfig
+from vigor_trainer.engine_checks import is_prepared
 from vigor_trainer.loop.stopping import StopRequest
 from vigor_trainer.store.files import writing
 
@@ -39,6 +41,8 @@ def local_stack(config: "Config", log_dir: Path) -> Iterator["LocalStack"]:
             stack.allocator_url = (
                 config.allocator.url[0] if config.allocator.url else stack.start(config)
             )
+            if config.agent and config.agent.loops and not is_prepared("agent"):
+                stack.start_agents(config, config.agent)
             yield stack
 
 
@@ -54,18 +58,32 @@ class LocalStack:
         self._engines: dict[str, tuple[Launch, EngineWatch]] = {}
         self._ports: set[int] = set()
         self._trainer_gpus: list[str] = []
+        self._verifiers: list[str] = []
+        self._agent_name = ""
 
     def start(self, config: "Config") -> str:
         # Every user of a machine can reach its loopback ports.
         self.api_key = self.api_key or secrets.token_hex(24)
         engines = config.engine.url or self._start_engines(config)
-        verifiers = config.verifier.url
-        if not verifiers:
-            launch = launches.verifier_launch(config, self._port(config.verifier.args))
-            verifiers = [self._start("verifier", launch)]
+        verifiers = self._verifiers_for(config)
         port = self._port(config.allocator.args)
         launch = launches.allocator_launch(config.allocator, port, engines, verifiers)
         return self._start("allocator", launch)
+
+    def start_agents(self, config: "Config", agent: AgentConfig) -> None:
+        """The service calls the allocator until it answers, so neither waits for the other."""
+        # Another command may share a given allocator, with another agent.
+        is_shared = config.allocator.url
+        self._agent_name = agent.name or (f"agent-{secrets.token_hex(4)}" if is_shared else "agent")
+        may_start_verifier = not is_shared or PYTHON_TOOL in agent.tools
+        launch = launches.agents_launch(
+            config,
+            self._port(agent.args),
+            self._agent_name,
+            config.allocator.url or [self.allocator_url],
+            self._verifiers_for(config) if may_start_verifier else config.verifier.url,
+        )
+        self._start("agents service", launch, log_name="agents")
 
     def check(self) -> None:
         """Fails if a service has ended, and restarts an engine that is wedged or damaged."""
@@ -90,6 +108,7 @@ class LocalStack:
             **launches.gpu_variables(self._trainer_gpus),
             **_thread_variables(processes),
             "VIGOR_API_KEY": self.api_key,
+            STARTED_AGENT: self._agent_name,
             "MASTER_ADDR": HOST,
             "MASTER_PORT": str(self._port([])),
             "WORLD_SIZE": str(processes),
@@ -136,6 +155,12 @@ class LocalStack:
             time.sleep(_POLL_S)
         return self._stop.status
 
+    def _verifiers_for(self, config: "Config") -> list[str]:
+        if not (config.verifier.url or self._verifiers):
+            launch = launches.verifier_launch(config, self._port(config.verifier.args))
+            self._verifiers = [self._start("verifier", launch)]
+        return config.verifier.url or self._verifiers
+
     def _start_engines(self, config: "Config") -> list[str]:
         engine = config.engine
         placement = place(engine, config.trainer.processes, visible_gpus())
@@ -163,8 +188,8 @@ class LocalStack:
     def _environment(self, launch: Launch) -> dict[str, str]:
         return {"VIGOR_API_KEY": self.api_key} | launch.env
 
-    def _start(self, name: str, launch: Launch) -> str:
-        log = self._log_dir / f"{name.replace(' ', '-')}.log"
+    def _start(self, name: str, launch: Launch, log_name: str = "") -> str:
+        log = self._log_dir / f"{log_name or name.replace(' ', '-')}.log"
         with writing(log):
             self._log_dir.mkdir(parents=True, exist_ok=True)
             env = self._environment(launch)

@@ -34,18 +34,23 @@ class Child:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         if self.log is None:
             return f"the {self.name} {how}"
-        cause = self._last_error(self.log) if code > 0 else ""
-        return f"the {self.name} {how}{cause and ': '}{cause} (its log is {self.log})"
+        cause, *trace = self._last_error(self.log) if code > 0 else [""]
+        summary = f"the {self.name} {how}{cause and ': '}{cause} (its log is {self.log})"
+        return "\n".join([summary, *trace])
 
-    def _last_error(self, log: Path) -> str:
+    def _last_error(self, log: Path) -> list[str]:
+        """One line, and then the traceback of the user's own code, if that comes with it."""
         with log.open("rb") as file:
             file.seek(max(self.log_start, log.stat().st_size - _LOG_TAIL_BYTES))
             lines = [line for line in file.read().decode(errors="replace").split("\n") if line]
+        own = [place for place, line in enumerate(lines) if line.startswith("error: ")]
         faults = [line for line in lines if "error: " in line.lower()] or lines or [""]
         last = faults[-1]
         with contextlib.suppress(ValueError, KeyError, TypeError):
             last = str(json.loads(last)["message"])
-        return "".join(filter(str.isprintable, last.removeprefix("error: ")))[:600]
+        shown = lines[own[-1] :] if own else []
+        shown = shown if any(line.startswith('  File "') for line in shown) else [last]
+        return ["".join(filter(str.isprintable, s.removeprefix("error: ")))[:600] for s in shown]
 
 
 class ChildProcesses:

@@ -54,12 +54,15 @@ class Display:
             self._console.print(printable(text))
 
     def warn(self, *warnings: str) -> None:
-        """Prints each distinct warning only once."""
+        """Prints each distinct warning only once, and each distinct traceback likewise."""
         for warning in warnings:
             if warning not in self._warned:
-                self._warned.add(warning)
+                summary, mark, trace = warning.partition("\nTraceback ")
+                shown = [] if trace in self._warned else (mark + trace).split("\n")[1:]
+                self._warned |= {warning, trace}
+                text = "\n  ".join(map(printable, [f"warning: {summary}", *shown]))
                 with _unless_closed(sys.stderr):
-                    print(f"warning: {printable(warning)}", file=sys.stderr, flush=True)
+                    print(text, file=sys.stderr, flush=True)
 
     def doing(self, activity: str) -> None:
         self._bar.update(self._task, description=printable(activity))
@@ -127,6 +130,8 @@ def _step_text(line: Line, steps: int | None) -> str:
     reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
     if len(parts := line.get("rewards", {})) > 1:
         reward += f" ({', '.join(f'{name} {value:.2f}' for name, value in parts.items())})"
+    if "turns" in line:
+        reward += f"  turns {line['turns']:.1f}"
     replayed = f"  {line['replay_updates']} replays" if "replay_updates" in line else ""
     return (
         f"step {line['step']}{f'/{steps}' if steps else ''}  reward {reward}  "

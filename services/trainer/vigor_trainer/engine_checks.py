@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from vigor_proto import Engine
 from vigor_trainer.config import Config
+from vigor_trainer.config.agent import PYTHON_TOOL
 from vigor_trainer.model_checks import model_context
 
 PREPARED = "VIGOR_PREPARED"
@@ -96,6 +97,8 @@ def _unapplied_keys(config: Config) -> list[str]:
         for key in _changed_keys(config, section, names)
     ]
     unused = [f"{name}.url" for name in ("engine", "verifier") if is_given[name]]
+    if config.agent and PYTHON_TOOL in config.agent.tools:
+        unused = [key for key in unused if key != "verifier.url"]  # The agents service calls it.
     return keys + unused if config.allocator.url else keys
 
 

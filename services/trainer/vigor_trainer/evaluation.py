@@ -11,13 +11,14 @@ from statistics import fmean
 from typing import Any
 
 from vigor_client import BatchRestarted, Client
-from vigor_proto import Batch, Group, Method, PolicyUpdate, Prompt, Sampling, VigorError
+from vigor_proto import Batch, Group, Method, PolicyUpdate, Prompt, Rollout, Sampling, VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.connection import Watch, patient_client, wait_for_engines
 from vigor_trainer.data import Dataset, until_end_of_turn
 from vigor_trainer.display import Display, scores_text
+from vigor_trainer.episodes import turns_as_text
 from vigor_trainer.inputs import Inputs
-from vigor_trainer.rewards import task_of
+from vigor_trainer.rewards import prompt_of
 from vigor_trainer.store.files import writing
 
 # Enough to keep a large pool busy, and far below the allocator's limits.
@@ -34,6 +35,10 @@ class Scored:
     correctness: list[float]
     completions: list[str]
     """Empty unless they were asked for."""
+    turns: list[int]
+    """Of each episode, as a count. Empty without an agent."""
+    episodes: list[Rollout]
+    """With their tokens, if completions were asked for."""
     versions: set[int]
     """The policy versions that wrote them."""
     error: str | None
@@ -54,11 +59,7 @@ class Evaluator:
         self._keep_completions = keep_completions
         self._names, self._sets = list(sets), list(sets.values())
         self._prompts = [
-            Prompt(
-                id=f"{place}/{example.id}",
-                token_ids=example.token_ids,
-                task=task_of(config, example, name),
-            )
+            prompt_of(config, example, name, id=f"{place}/{example.id}")
             for place, (name, dataset) in enumerate(sets.items())
             for example in dataset.examples[: config.eval.max_prompts]
         ]
@@ -97,6 +98,8 @@ class Evaluator:
             }
             if any(prompt.rewards != prompt.correctness for prompt in scored):
                 sets[name]["reward"] = rewards[-1]
+            if self._config.agent:
+                sets[name]["turns"] = fmean(fmean(prompt.turns) for prompt in scored)
         return {"eval_reward": fmean(rewards), "eval": sets}
 
     def _run(self, batch: Batch) -> dict[str, Scored]:
@@ -113,6 +116,8 @@ class Evaluator:
             rewards=[rollout.reward for rollout in group.rollouts],
             correctness=[rollout.correctness for rollout in group.rollouts],
             completions=[rollout.text for rollout in group.rollouts if self._keep_completions],
+            turns=[len(rollout.turns) for rollout in group.rollouts if rollout.turns],
+            episodes=[r for r in group.rollouts if r.turns and self._keep_completions],
             versions={
                 version
                 for rollout in group.rollouts
@@ -132,6 +137,7 @@ class Evaluator:
             pin_policy=version is not None,
             strategy=Method.model_validate({"name": "uniform", "rollouts": config.eval.samples}),
             sampling=until_end_of_turn(config.sampling.model_copy(update=own), self._sets),
+            episode=config.episode_limits,
             deadline_s=config.batch.deadline_s,
         )
 
@@ -207,4 +213,6 @@ def _write_completions(
                     "rewards": prompt.rewards,
                     "correct": [value >= threshold for value in prompt.correctness],
                 }
+                if episodes := [turns_as_text(each, tokenizer) for each in prompt.episodes]:
+                    line |= {"prompt": episodes[0][0]["context"], "turns": episodes}
                 file.write(json.dumps(line) + "\n")

@@ -7,10 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from vigor_proto import VigorError
 from vigor_proto.errors import first_line
 from vigor_trainer.config import Config
-from vigor_trainer.data import Dataset, load_dataset
+from vigor_trainer.data import Dataset, Example, load_dataset
 from vigor_trainer.data.config import HUB_PREFIX, DataConfig, SourceConfig, is_a_path
 from vigor_trainer.data.loading import ProgressCallback
 from vigor_trainer.data.migration import may_read_differently
@@ -26,6 +28,7 @@ def check_inputs(config: Config, read_data: bool = True) -> None:
     """The quick checks of a run, which come before any service is started."""
     check_files(config)
     check_reward_files(config)
+    check_agent_files(config)
     check_packages(config)
     check_model(config.model.name)
     check_trainable(config)
@@ -54,6 +57,14 @@ def check_reward_files(config: Config) -> None:
             )
 
 
+def check_agent_files(config: Config) -> None:
+    if config.agent:
+        sources = (reference.rpartition(":")[0] for reference in config.agent.references)
+        for file in (*(Path(s) for s in sources if s.endswith(".py")), *config.agent.templates):
+            if not file.is_file():
+                raise VigorError(f"[agent]: there is no {file}, here or beside the config")
+
+
 def check_data(config: Config, training: bool = True) -> None:
     """Reads each source without the tokenizer, whose import alone takes seconds."""
     sources = [*(config.data.train_sources if training else []), *config.data.eval_sets.values()]
@@ -66,7 +77,8 @@ def check_data(config: Config, training: bool = True) -> None:
                 break
         if not has_usable:
             hint = ". Rows with no answer need a function or a rubric in [rewards.correct]"
-            raise VigorError(f"{reader.nothing_usable()}{hint if config.rewards else ''}")
+            is_hinted = config.rewards or (config.agent and config.agent.tools)
+            raise VigorError(f"{reader.nothing_usable()}{hint if is_hinted else ''}")
 
 
 def check_packages(config: Config) -> None:
@@ -106,6 +118,8 @@ class Inputs:
         with _loading(name):
             shape = AutoConfig.from_pretrained(name, trust_remote_code=trust).get_text_config()
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+            if config.agent and config.agent.chat_template:
+                self.tokenizer.chat_template = config.agent.chat_template.read_text("utf-8-sig")
         contexts = (getattr(shape, "max_position_embeddings", None), config.engine.context_length)
         context = min(filter(None, contexts), default=None)
         self._max_prompt_tokens = context and context - 1
@@ -122,9 +136,9 @@ class Inputs:
             for name, s in self._config.data.eval_sets.items()
         }
         if sets and self._train_set:
-            trained = {example.tokens for example in self._train_set.examples}
+            trained = set(map(self._problem_of, self._train_set.examples)) - {b""}
             for name, held_out in sets.items():
-                if leaked := sum(example.tokens in trained for example in held_out.examples):
+                if leaked := sum(self._problem_of(each) in trained for each in held_out.examples):
                     self.warnings.append(
                         f"{leaked:,} of the {len(held_out.examples):,} held-out prompts of "
                         f"{name!r} are also in data.train, so its score will be too high"
@@ -134,6 +148,12 @@ class Inputs:
     def may_read_differently(self) -> bool:
         """Whether release 0.1.0 may have made another fingerprint of the same training data."""
         return may_read_differently(self._config.data, self.tokenizer)
+
+    def _problem_of(self, example: Example) -> bytes:
+        """An agent may take the problem from any column. With none, it goes by the seed."""
+        if self._config.agent and not self._config.agent.tools:
+            return to_json(example.row) if example.row else b""
+        return example.tokens
 
     def _load(
         self,

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from vigor_proto import CustomTask, FormatTask, JudgeTask, LengthTask, MathTask, VigorError
+from vigor_proto import CustomTask, FormatTask, JudgeTask, LengthTask, MathTask, Prompt, VigorError
 from vigor_proto.rewards import CORRECT
 from vigor_proto.tasks import GymTask, PartsTask, RewardPart, SingleTask, Task, VerifiedTask
 from vigor_trainer.config import Config
@@ -13,11 +13,14 @@ from vigor_trainer.data import DataConfig, Example
 
 
 def needs_rows(config: Config) -> bool:
-    return any(part.function or part.reference_column for part in config.rewards.values())
+    parts = config.rewards.values()
+    return bool(config.agent) or any(part.function or part.reference_column for part in parts)
 
 
 def reading_config(config: Config, data: DataConfig) -> DataConfig:
     """Where `[rewards.correct]` replaces the rows' own tasks, a row needs only a prompt."""
+    if config.agent:
+        data = data.for_agent(may_score=not config.agent.tools)
     own = config.rewards.get(CORRECT, RewardConfig())
     if not own.kinds or "type" in data.task:
         return data
@@ -49,6 +52,15 @@ def task_of(config: Config, example: Example, source: str | None = None) -> Veri
     if parts.keys() == {CORRECT} and parts[CORRECT].weight == 1:
         return parts[CORRECT].task
     return PartsTask(parts=parts)
+
+
+def prompt_of(config: Config, example: Example, source: str | None = None, **more: Any) -> Prompt:
+    """`more` holds other fields of the prompt. Its id is the example's, unless given there."""
+    fields = {"id": example.id, "task": task_of(config, example, source), **more}
+    if config.agent:
+        agent = config.agent.for_row(example.row)
+        return Prompt.model_validate(fields | {"messages": example.prompt, "agent": agent})
+    return Prompt.model_validate(fields | {"token_ids": example.token_ids})
 
 
 def gold_of(task: Task) -> Any:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from vigor_proto.errors import VigorError, describe_faults, field_faults
 from vigor_trainer.config.adapters import base_of, is_adapter, lora_of
+from vigor_trainer.config.agent import AgentConfig
 from vigor_trainer.config.rewards import RewardConfig
 from vigor_trainer.config.schema import DEFAULT_METHODS, OPTIONAL_METHODS, Config
 from vigor_trainer.config.sections import RUN_LENGTHS
@@ -176,7 +178,25 @@ def _with_absolute_paths(config: Config, folder: Path) -> Config:
     config.verifier.plugins = [_located_plugin(name, folder) for name in config.verifier.plugins]
     for part in config.rewards.values():
         part.function = part.function and _located_plugin(part.function, folder)
+    if config.agent:
+        _locate_agent(config.agent, folder)
     return config
+
+
+def _locate_agent(agent: AgentConfig, folder: Path) -> None:
+    agent.function = agent.function and _located_plugin(agent.function, folder)
+    agent.environment = agent.environment and _located_plugin(agent.environment, folder)
+    agent.tools = [_located_plugin(tool, folder) for tool in agent.tools]
+    agent.command = [_located_argument(word, folder) for word in agent.command]
+    for key in ("chat_template", "response_template"):
+        if file := getattr(agent, key):
+            setattr(agent, key, Path(_located(str(file), folder, Path.is_file)))
+
+
+def _located_argument(word: str, folder: Path) -> str:
+    """Links are not followed: a virtual environment's `python` is one."""
+    places = (place for place in (folder / word, Path(word)) if os.path.isfile(place))  # noqa: PTH113
+    return next((str(place.absolute()) for place in places), word)
 
 
 def _with_adapter(config: Config) -> Config:

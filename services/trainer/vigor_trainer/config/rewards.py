@@ -9,7 +9,7 @@ from vigor_proto.tasks import MAX_WEIGHT, ReplyFormat, Rubric
 from vigor_trainer.config.services import Strings, Url
 
 
-def _names_a_function(function: str) -> str:
+def names_a_function(function: str) -> str:
     source, _, name = function.rpartition(":")
     if not (source and name.isidentifier()):
         raise ValueError(f"{function!r} is not file.py:function or module:function")
@@ -21,7 +21,7 @@ class RewardConfig(Strict):
 
     weight: float = Field(1, ge=-MAX_WEIGHT, le=MAX_WEIGHT, strict=True)
     """At 0 the part is only logged. The part `correct` then still decides what is correct."""
-    function: Annotated[str, AfterValidator(_names_a_function)] | None = None
+    function: Annotated[str, AfterValidator(names_a_function)] | None = None
     """Your own, as `file.py:function` or `module:function`."""
     rubric: Rubric | None = None
     """What `[judge]` scores the reply by, from 0 to 1."""

@@ -7,8 +7,10 @@ from pydantic import Field, model_validator
 from vigor_core import Recipe, Rules
 from vigor_proto import Method, Sampling
 from vigor_proto.batches import Allocation
+from vigor_proto.episodes import EpisodeLimits
 from vigor_proto.rewards import CORRECT, PartName
 from vigor_proto.tasks import MAX_TASK_PARTS
+from vigor_trainer.config.agent import AgentConfig
 from vigor_trainer.config.learning import LearningConfig
 from vigor_trainer.config.rewards import JudgeConfig, RewardConfig
 from vigor_trainer.config.sections import (
@@ -20,15 +22,18 @@ from vigor_trainer.config.sections import (
 )
 from vigor_trainer.config.services import AllocatorConfig, EngineConfig, VerifierConfig
 from vigor_trainer.data import DataConfig
+from vigor_trainer.data.config import SEEDS_PREFIX
 
 DEFAULT_METHODS = {"strategy": "vigor", "selector": "shuffle", "advantage": "grpo"}
 # Methods that are off unless the config has their section.
 OPTIONAL_METHODS = {"filter": "pods", "temperature": "erpo", "reuse": "ar3po"}
+_WITHOUT_A_DATASET = f"{SEEDS_PREFIX}1000"
 
 
 class Config(LearningConfig):
     run: RunConfig = RunConfig()
     data: DataConfig
+    agent: AgentConfig | None = None
     rewards: dict[PartName, RewardConfig] = Field(
         default_factory=dict, max_length=MAX_TASK_PARTS - 1
     )
@@ -64,6 +69,10 @@ class Config(LearningConfig):
         of_parts = [part.function for part in self.rewards.values() if part.function]
         return list(dict.fromkeys([*self.verifier.plugins, *of_parts]))
 
+    @property
+    def episode_limits(self) -> EpisodeLimits:
+        return self.agent.limits if self.agent else EpisodeLimits()
+
     def recipe(self) -> Recipe:
         return Recipe.of(
             self._allocation(),
@@ -90,6 +99,14 @@ class Config(LearningConfig):
             if isinstance(sections.get(section), dict):
                 sections[section] = {"name": name, **sections[section]}
         return sections
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_an_agent_do_without_data(cls, given: dict[str, Any]) -> dict[str, Any]:
+        agent, data = given.get("agent"), given.get("data", {})
+        if isinstance(agent, dict) and not agent.get("tools") and isinstance(data, dict):
+            return given | {"data": {"train": _WITHOUT_A_DATASET} | data}
+        return given
 
     @model_validator(mode="after")
     def _fill_in_method_defaults(self) -> Self:
@@ -159,6 +176,30 @@ class Config(LearningConfig):
             raise ValueError("judge.second_opinion needs judge.url and judge.model")
         if CORRECT in self.rewards and not any(part.weight for part in self.rewards.values()):
             raise ValueError("rewards: every weight is 0, so nothing would be learned")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_agent(self) -> Self:
+        for source in (*self.data.train_sources, *self.data.eval_sets.values()):
+            is_for_episodes = source.config.task.get("type") == "episode"
+            if (is_for_episodes or source.path.startswith(SEEDS_PREFIX)) and not self.agent:
+                raise ValueError(f"the rows of {source.name} are for an agent; add [agent]")
+            if is_for_episodes and self.agent and self.agent.tools:
+                raise ValueError(
+                    f"agent.tools give no reward, so {source.name} needs answers or a reward "
+                    "function in place of the task `episode`"
+                )
+            if self.agent and source.config.chat_template_kwargs != self.data.chat_template_kwargs:
+                raise ValueError(
+                    f"{source.name} has chat_template_kwargs of its own, but an agent's template "
+                    "takes only those of [data]"
+                )
+        for name, part in self.rewards.items():
+            if part.overlong_buffer and self.agent:
+                raise ValueError(
+                    f"rewards.{name}.overlong_buffer is for one completion; to penalize long "
+                    "episodes, write a function that takes token_counts"
+                )
         return self
 
     @model_validator(mode="after")

@@ -186,6 +186,8 @@ def _is_used(
     family, cell, task = problem.family, problem.cells[column], problem.task
     if column in config.named_columns():
         return True
+    if kind is _TOOLS and config.is_for_agent:
+        return True
     if task.type == "custom":
         # The function gets every column, and the chat template gets `tools`.
         return kind not in (_MEDIA, _MEDIA_BY_VALUE)

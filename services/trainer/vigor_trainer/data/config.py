@@ -18,10 +18,18 @@ from pydantic import (
 
 from vigor_proto.base import Strict
 from vigor_proto.errors import describe_faults, field_faults
-from vigor_proto.tasks import CodeTask, CustomTask, GymTask, JudgeTask, MathTask, StdioTests
+from vigor_proto.tasks import (
+    CodeTask,
+    CustomTask,
+    EpisodeTask,
+    GymTask,
+    JudgeTask,
+    MathTask,
+    StdioTests,
+)
 from vigor_trainer.data.rows import column_name
 
-HUB_PREFIX, GYM_PREFIX = "hf:", "gym:"
+HUB_PREFIX, GYM_PREFIX, SEEDS_PREFIX = "hf:", "gym:", "seeds:"
 TEST_SETTINGS = ("ignore_case", "ignore_spacing", "checker")
 """The keys of `task` that belong to its `stdio` tests."""
 TEMPLATE_FIELD = re.compile(r"\{(\w+)\}")
@@ -77,12 +85,10 @@ class _ReadingConfig(Strict):
     @field_validator("task")
     @classmethod
     def _fits_a_task(cls, task: dict[str, Any]) -> dict[str, Any]:
-        if task.get("type") == "custom":
-            CustomTask.model_validate(task)
-            return task
-        if task.get("type") == "judge":
-            JudgeTask.model_validate(task)
-            return task
+        for name, kind in (("custom", CustomTask), ("judge", JudgeTask), ("episode", EpisodeTask)):
+            if task.get("type") == name:
+                kind.model_validate(task)
+                return task
         # A file may hold math and code, and each kind takes its own settings.
         own = MathTask.model_fields.keys() - (set() if task.get("type") == "math" else {"type"})
         for_math = {key: task[key] for key in task.keys() & own}
@@ -162,11 +168,28 @@ class DataConfig(_ReadingConfig):
 
     train: str | list[str | SourceConfig]
     """One source or a list. A source is a JSON Lines, JSON, CSV or Parquet file, the folder of a
-    saved dataset, `hf:NAME[:CONFIG]:SPLIT` or `gym:NAME`. As a `[[data.train]]` table it has a
-    `path`, and may have a `name`, a `weight`, and its own value for any other key here."""
+    saved dataset, `hf:NAME[:CONFIG]:SPLIT`, `gym:NAME`, or `seeds:N` for an agent that needs no
+    rows (its default is `seeds:1000`). As a `[[data.train]]` table it has a `path`, and may have a
+    `name`, a `weight`, and its own value for any other key here."""
     eval: str | dict[str, str] | list[str | SourceConfig] | None = None
     """Held-out rows: one source, a table of named ones, or `[[data.eval]]` tables. A set with the
     name of a training source is read with that source's keys."""
+    _agent: Literal["uses_tools", "may_score"] | None = None
+
+    @property
+    def is_for_agent(self) -> bool:
+        """Prompts stay messages, and every column goes to the agent."""
+        return self._agent is not None
+
+    @property
+    def needs_problems(self) -> bool:
+        """Whether each row must have a prompt and a task, since no agent can supply them."""
+        return self._agent != "may_score"
+
+    def for_agent(self, *, may_score: bool) -> Self:
+        marked = self.model_copy()
+        marked._agent = "may_score" if may_score else "uses_tools"
+        return marked
 
     @field_validator("train", "eval", mode="before")
     @classmethod
@@ -244,7 +267,7 @@ class DataConfig(_ReadingConfig):
 
 
 def is_a_path(source: str) -> bool:
-    return not source.startswith((HUB_PREFIX, GYM_PREFIX))
+    return not source.startswith((HUB_PREFIX, GYM_PREFIX, SEEDS_PREFIX))
 
 
 def _as_table(entry: str | SourceConfig) -> SourceConfig:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from vigor_proto import ChoiceTask, CodeTask, CustomTask, GymTask, JudgeTask, MathTask
 from vigor_proto.errors import describe_faults, field_faults
 from vigor_proto.golds import UnusableGold, gold_answer
-from vigor_proto.tasks import VerifiedTask
+from vigor_proto.tasks import EpisodeTask, VerifiedTask
 from vigor_trainer.data import choices, families
 from vigor_trainer.data.checks import check_row, language_asked_for
 from vigor_trainer.data.code_families import TESTS, language_named
@@ -44,6 +44,7 @@ _KINDS: dict[str, type[BaseModel]] = {
     "gym": GymTask,
     "custom": CustomTask,
     "judge": JudgeTask,
+    "episode": EpisodeTask,
 }
 _GROUPED = r"[1-9]\d{0,2}([. \u00a0\u202f]\d{3})+"
 _HAS_LOCAL_MARKS = re.compile(rf"-?((\d+|{_GROUPED}),\d+|[1-9]\d{{0,2}}(\.\d{{3}})+)")
@@ -105,6 +106,8 @@ def _read(given: Cells, config: DataConfig, written: Cells) -> DatasetProblem:
         task: TaskFields = {"type": "custom", "data": {**written, **given, **mapped}}
     elif config.task.get("type") == "judge":
         task = {"type": "judge", "reference": mapped.get("solution")}
+    elif config.task.get("type") == "episode":
+        task = {"type": "episode"}
     elif family.task is None:
         task = choices.choice_task(task_cells, config.first_option)
     else:
@@ -120,7 +123,8 @@ def _read(given: Cells, config: DataConfig, written: Cells) -> DatasetProblem:
         problem.prompt = complete_prompt(prompt, problem, config)
     if problem.task.type == "math" and family is families.OWN_TASK:
         gold_answer(problem.task.answer)
-    check_row(cells, problem, config)
+    if config.needs_problems:
+        check_row(cells, problem, config)
     return problem
 
 

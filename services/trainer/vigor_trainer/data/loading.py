@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, to_json
 
 from vigor_proto import Sampling
 from vigor_proto.limits import MAX_STOP_STRINGS
@@ -39,7 +39,7 @@ class Example:
     source: str = ""
     """Its source's name."""
     row: dict[str, Any] | None = None
-    """With `keep_rows`: every column, for reward functions."""
+    """With `keep_rows`: every column, for reward functions and agents."""
     prompt: str | Messages | None = None
     """With `keep_rows`: the prompt before the chat template."""
 
@@ -160,9 +160,11 @@ class _Loader:
             # A reward function reads the prompt as it was before the chat template.
             task.prompt = task.prompt or prompt
         try:
-            prompt_key = _digest(b"%d %b" % (listing, text.encode()))
+            given = self._given_to_agent(example_id, problem, prompt)
+            prompt_key = _digest(b"%d %b%b" % (listing, text.encode(), given))
             # Without defaults, so that a setting added in a later version is not new data.
-            task_key = _digest(task.__pydantic_serializer__.to_json(task, exclude_defaults=True))
+            as_json = task.__pydantic_serializer__.to_json(task, exclude_defaults=True)
+            task_key = _digest(as_json + given)
         except (UnicodeError, PydanticSerializationError):
             raise UnusableRow("it holds something that is not valid text") from None
         if self._is_repeat(prompt_key + task_key):
@@ -179,6 +181,10 @@ class _Loader:
             problem.remarks,
             kept,
         )
+
+    def _given_to_agent(self, name: str, problem: DatasetProblem, prompt: str | Messages) -> bytes:
+        """Rows with no columns are no repeats, since each gets a seed of its own."""
+        return to_json([prompt, problem.row() or name]) if self._source.config.is_for_agent else b""
 
     def _is_repeat(self, row_key: bytes) -> bool:
         return row_key in self._rows and not self._source.config.keep_repeats

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vigor_proto import VigorError
+from vigor_trainer.data.agent_rows import read_agents_row
 from vigor_trainer.data.config import DataConfig
 from vigor_trainer.data.layouts import key_columns, read_row
 from vigor_trainer.data.problem import DatasetProblem
@@ -19,7 +20,14 @@ class SourceReader:
 
     def __init__(self, name: str, config: DataConfig) -> None:
         self.name, self._config = name, config
-        self.source = Source(name, key_columns(config), config.encoding, config.gym)
+        self.source = Source(
+            name,
+            key_columns(config),
+            config.encoding,
+            config.gym,
+            needs_key_column=config.needs_problems,
+        )
+        self._read_row = read_row if config.needs_problems else read_agents_row
         self._rows: defaultdict[str, list[int]] = defaultdict(list)
 
     def problems(self) -> Iterator[tuple[int, int, DatasetProblem | None]]:
@@ -27,7 +35,7 @@ class SourceReader:
         for place, row in enumerate(self.source, 1):
             problem = None
             try:
-                problem = read_row(row, self._config)
+                problem = self._read_row(row, self._config)
             except AmbiguousFile as doubt:
                 raise VigorError(f"{self.name}, row {row.number}: {doubt}") from None
             except UnusableRow as fault:

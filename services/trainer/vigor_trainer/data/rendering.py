@@ -31,6 +31,14 @@ class Renderer:
     def render(self, problem: DatasetProblem) -> Rendered:
         """Adds to the problem's remarks whatever could not be applied."""
         prompt, cells, config = problem.prompt, problem.cells, self._config
+        if config.is_for_agent and isinstance(prompt, str):
+            if not (prompt or config.instruction):
+                system = _system_of(cells) or config.system_prompt
+                opening = [] if system is None else [{"role": "system", "content": system}]
+                return Rendered(opening, "", True)
+            if self.chat and self.chat.is_applied_to(prompt):
+                raise UnusableRow("a prompt with its chat template, where an agent needs messages")
+            prompt = user_turn(prompt)
         if isinstance(prompt, str):
             has_template = bool(self.chat and self.chat.is_applied_to(prompt))
             if has_template or not _system_of(cells):
@@ -101,7 +109,7 @@ def _rewrite(text: str, cells: Cells, config: DataConfig) -> str:
         if filled == config.template:
             raise UnusableRow("[data] template has no {prompt} or {column} to fill in")
         text = filled
-    return f"{text}\n\n{config.instruction}" if config.instruction else text
+    return "\n\n".join(filter(None, (text, config.instruction)))
 
 
 def _row_options(problem: DatasetProblem) -> dict[str, Any]:

@@ -12,17 +12,21 @@ from typing import IO, Any, cast
 
 from vigor_proto import VigorError
 from vigor_proto.errors import first_line
-from vigor_trainer.data.config import GYM_PREFIX, HUB_PREFIX, MAX_ROWS
+from vigor_trainer.data.config import GYM_PREFIX, HUB_PREFIX, MAX_ROWS, SEEDS_PREFIX
 from vigor_trainer.data.gym_source import DEFAULT_SIZE, gym_rows
 from vigor_trainer.data.rows import SourceRow, UnusableRow, column_name, parse_json
 
 MAX_ROW_CHARS = 512 * 2**20
 MAX_DOCUMENT_CHARS = 2 * 2**30
 _LINES_ABOVE_HEADER = 20
+_DELIMITERS = ",;\t|"
 
 
 class Source:
-    """The rows of a file or dataset. A CSV file's header is the first line with a `key_column`."""
+    """The rows of a file or dataset.
+
+    A CSV file's header is the first line with a `key_column`, or if none is needed, its first line.
+    """
 
     def __init__(
         self,
@@ -30,8 +34,9 @@ class Source:
         key_columns: Collection[str],
         encoding: str | None,
         gym: Mapping[str, Any] = {},
+        needs_key_column: bool = True,
     ) -> None:
-        self._gym = gym
+        self._gym, self._needs_key_column = gym, needs_key_column
         self._name, self._key_columns, self._encoding = name, key_columns, encoding
         self._rows_read = 0
         self._row_count = 0
@@ -67,6 +72,10 @@ class Source:
             self._row_count = self._gym.get("size", DEFAULT_SIZE)
             yield from _numbered(gym_rows(self._name.removeprefix(GYM_PREFIX), self._gym))
             return
+        if self._name.startswith(SEEDS_PREFIX):
+            self._row_count = _seed_count(self._name.removeprefix(SEEDS_PREFIX))
+            yield from _numbered({} for _ in range(self._row_count))
+            return
         path = Path(self._name)
         if self._name.startswith(HUB_PREFIX) or path.is_dir():
             dataset = _hugging_face(self._name)
@@ -91,7 +100,10 @@ class Source:
             looks_like_json = text.read(4096).lstrip().startswith(("{", "["))
             text.seek(0)
             is_json = looks_like_json or {".json", ".jsonl", ".ndjson"} & set(path.suffixes)
-            yield from (_json if is_json else _csv)(text, self._key_columns)
+            if is_json:
+                yield from _json(text, self._key_columns)
+            else:
+                yield from _csv(text, self._key_columns if self._needs_key_column else None)
 
     def _parquet(self, path: Path) -> Iterator[dict[str, Any]]:
         import pyarrow.parquet
@@ -100,6 +112,12 @@ class Source:
             self._row_count = file.metadata.num_rows
             for batch in file.iter_batches(batch_size=256):
                 yield from batch.to_pylist()
+
+
+def _seed_count(count: str) -> int:
+    if not (count.isdecimal() and 1 <= int(count) <= MAX_ROWS):
+        raise ValueError(f"write {SEEDS_PREFIX}N, with N from 1 to {MAX_ROWS:,}")
+    return int(count)
 
 
 def _row(number: int, record: Any, delimiter: str | None = None) -> SourceRow:
@@ -182,7 +200,7 @@ def _has_any(record: dict[str, Any], columns: Collection[str]) -> bool:
     return any(column_name(name) in columns for name in record)
 
 
-def _csv(text: IO[str], key_columns: Collection[str]) -> Iterator[SourceRow]:
+def _csv(text: IO[str], key_columns: Collection[str] | None) -> Iterator[SourceRow]:
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(text)
     above, header, delimiter = _find_header(lines, key_columns)
@@ -203,15 +221,19 @@ def _csv(text: IO[str], key_columns: Collection[str]) -> Iterator[SourceRow]:
         raise ValueError(f"the row on line {number} has a stray quote ({error})") from None
 
 
-def _find_header(lines: Iterator[str], key_columns: Collection[str]) -> tuple[int, list[str], str]:
+def _find_header(
+    lines: Iterator[str], key_columns: Collection[str] | None
+) -> tuple[int, list[str], str]:
     for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER + 1), 1):
-        for delimiter in ",;\t|":
+        for delimiter in _DELIMITERS if key_columns else max(_DELIMITERS, key=line.count):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [column_name(cell) for cell in cells]
-            if any(name in key_columns for name in header):
+            if any(name in key_columns if key_columns else name for name in header):
                 if twice := {name for name in header if name and header.count(name) > 1}:
                     raise ValueError(f"its header has the column {min(twice)!r} twice")
                 return number, [cell.strip() for cell in cells], delimiter
+    if not key_columns:
+        raise ValueError("it has no header")
     raise ValueError(
         f"no header has one of the columns {', '.join(key_columns)}; "
         'name yours, as in [data] columns = { question = "…", answer = "…" }'

@@ -8,10 +8,12 @@ from typing import Any
 from vigor_client import Client
 from vigor_proto import CodeTask, Engine, Group, MathTask, Prompt, VigorError
 from vigor_trainer.config import Config
+from vigor_trainer.config.agent import PYTHON_TOOL
 from vigor_trainer.connection import wait_for_engines
 from vigor_trainer.data import Example, until_end_of_turn
 from vigor_trainer.display import Display
 from vigor_trainer.doctor.checklist import Checklist
+from vigor_trainer.episodes import episode_metrics
 from vigor_trainer.inputs import Inputs
 from vigor_trainer.learner.ranks import Ranks
 from vigor_trainer.lease import begin_run
@@ -22,7 +24,7 @@ from vigor_trainer.loop.start import load_learner
 from vigor_trainer.model_checks import check_engines
 from vigor_trainer.publish.groups import can_join
 from vigor_trainer.publish.nccl import SAME_NCCL, compare_versions
-from vigor_trainer.rewards import task_of
+from vigor_trainer.rewards import prompt_of
 from vigor_trainer.store.folder import RunFolder
 
 _PROBE_TEXT = "Größe: 1234.5 + x² =\n\n  def f(n):\treturn n  # 答案"
@@ -87,7 +89,10 @@ class _Examination:
         check = self._checks.check
         check("tokenizers", self._compare_tokenizers, "start the engines on model.name")
         fix = "check that the verifier runs and knows the data's tasks; its log has the cause"
-        if check("verifier", self._sample, fix):
+        name = "verifier"
+        if self._config.agent:
+            name, fix = "agent", "mend that; the logs of the agents and the verifier have more"
+        if check(name, self._sample, fix):
             with self._engines_asleep():
                 fix = "give the engines the flags in docs/engines.md"
                 check("logprobs", lambda: self._compare_logprobs(tolerance), fix)
@@ -108,6 +113,7 @@ class _Examination:
         self._tokenizer, self._examples = inputs.tokenizer, dataset.examples
         held_out = [example for data in eval_sets.values() for example in data.examples]
         self._has_code = any(example.task.type == "code" for example in self._examples + held_out)
+        self._has_code |= bool(self._config.agent and PYTHON_TOOL in self._config.agent.tools)
         for warning in inputs.warnings:
             self._checks.note("data", warning)
         BatchBuilder(self._config, dataset)
@@ -180,9 +186,12 @@ class _Examination:
 
     def _sample(self) -> str:
         longest = sorted(self._examples, key=lambda e: -len(e.tokens))[:_SAMPLED_PROMPTS]
-        prompts = [
-            Prompt(id=e.id, token_ids=e.token_ids, task=task_of(self._config, e)) for e in longest
-        ]
+        prompts = [prompt_of(self._config, example) for example in longest]
+        if self._config.agent:
+            # Whole replies, since an agent may fail on one that is cut short.
+            self._groups = self._generate(prompts, self._config.sampling.max_tokens)
+            turns = episode_metrics([r for group in self._groups for r in group.rollouts])["turns"]
+            return f"episodes of {len(prompts)} prompts were played, in {turns:.1f} turns each"
         self._groups = self._generate(
             prompts, min(_SAMPLED_TOKENS, self._config.sampling.max_tokens)
         )
@@ -217,6 +226,13 @@ class _Examination:
 
     def _run_largest_pass(self) -> str:
         longest = max(len(e.tokens) for e in self._examples) + self._config.sampling.max_tokens
+        if agent := self._config.agent:
+            turns = [turn for group in self._groups for r in group.rollouts for turn in r.turns]
+            first = max(turn.context_tokens for turn in turns if turn.parent is None)
+            later = max((t.context_tokens for t in turns if t.parent is not None), default=0)
+            reply = self._config.sampling.max_tokens
+            context = first + (agent.max_turns - 1) * (reply + later)
+            longest = min(context, agent.max_tokens) + reply
         tokens, peak_gb = self._learner.try_largest_pass(
             min(longest, self._context_length or longest)
         )
@@ -224,15 +240,17 @@ class _Examination:
 
     def _judge_code(self) -> str:
         task = CodeTask.model_validate(_PROBE_CODE)
-        self._generate([Prompt(id="code", token_ids=self._examples[0].token_ids, task=task)], 1)
+        self._generate([Prompt(id="code", text=_PROBE_TEXT, task=task)], 1)
         return "enforced: the verifier refuses code where it is not"
 
     def _generate(self, prompts: list[Prompt], max_tokens: int) -> list[Group]:
+        limits = self._config.episode_limits
         batch: dict[str, Any] = {
             "prompts": prompts,
             "strategy": {"name": "uniform", "rollouts": 2},
             "sampling": self._sampling.model_copy(update={"max_tokens": max_tokens}),
-            "deadline_s": _PROBE_DEADLINE_S,
+            "episode": limits,
+            "deadline_s": _PROBE_DEADLINE_S + (limits.timeout_s if prompts[0].agent else 0),
         }
         groups = self._client.run(batch).groups
         if failed := [group for group in groups if group.outcome == "error"]:

@@ -25,12 +25,13 @@ from vigor_trainer.learner.loading import load_model
 from vigor_trainer.learner.objective import TokenTensors, token_losses
 from vigor_trainer.learner.optimizer import Optimizer, learning_rate
 from vigor_trainer.learner.packing import Pass, shared_tokens
-from vigor_trainer.learner.passes import by_sample, token_tensors
+from vigor_trainer.learner.passes import by_sample, stored_logprobs, token_tensors
 from vigor_trainer.learner.placement import memory_explained, place, whole
 from vigor_trainer.learner.precision import compute_dtype
 from vigor_trainer.learner.ranks import Ranks
 from vigor_trainer.learner.replay import PastBatches
 from vigor_trainer.learner.samples import (
+    DUMMY_SAMPLE,
     Logprobs,
     TrainingSample,
     WeighedGroup,
@@ -38,6 +39,7 @@ from vigor_trainer.learner.samples import (
     weigh,
 )
 from vigor_trainer.learner.scorer import Scorer
+from vigor_trainer.learner.split_episodes import SplitEpisodes, measure_split_episodes
 from vigor_trainer.learner.stats import (
     RankSums,
     ReplayStats,
@@ -54,8 +56,6 @@ _MICRO_BATCH_TOKENS = {"cuda": 16_384, "cpu": 1024}
 # Queued groups are trained on once they fill this share of a pass on every rank. It is below 1
 # because packing is never perfect, and an overflow would cost a second, nearly empty pass.
 _FILL_TARGET = 0.9
-# FSDP needs every rank in every pass, so a rank with no rows trains on this, at no weight.
-_DUMMY_SAMPLE = TrainingSample.of_sequence([0, 0])
 _MAX_SKIPS_IN_A_ROW = 3
 
 
@@ -120,7 +120,7 @@ class Learner:
         self._limits.check(group.prompt_id, samples)
         trained = [sample for sample in samples if has_gradient(sample, self._loss)]
         gap_sample = samples[0] if samples and self._gap_sample is None else None
-        return WeighedGroup(trained, len(samples), divisor), gap_sample
+        return WeighedGroup(trained, len({s.rollout for s in samples}), divisor), gap_sample
 
     @memory_explained()
     def add_weighed(self, group: WeighedGroup, gap_sample: TrainingSample | None) -> None:
@@ -177,8 +177,10 @@ class Learner:
         lr = learning_rate(self._config.optimizer, step, progress)
         drawn, updates = self._past.draw(step), []
         for _, mini_batch in drawn:
-            for samples in self._my_passes(mini_batch.samples):
-                self._replay_pass(samples)
+            passes = self._pack(mini_batch.samples)
+            olds = [stored_logprobs(one, self._ranks.device) for one in self._mine(passes)]
+            for samples, old, split in self._prepared(passes, olds, may_stop=False):
+                self._train_pass(samples, old, split)
             self._divisor = mini_batch.divisor
             updates.append(self._update(lr))
         ages, buffer = [age for age, _ in drawn], self._past.buffer
@@ -194,7 +196,7 @@ class Learner:
         rows = max(1, self._budget // longest)
         tokens = np.random.default_rng(0).integers(self._limits.vocab_size, size=(rows, longest))
         take_peak_memory_gb(self._ranks.device)
-        self._train_pass([TrainingSample.of_sequence(row) for row in tokens.tolist()])
+        self._train_pass([TrainingSample.of_sequence(row) for row in tokens.tolist()], None, {})
         self.discard()
         return tokens.size, max(self._ranks.gather(take_peak_memory_gb(self._ranks.device)))
 
@@ -293,9 +295,19 @@ class Learner:
         split = split_mini_batches([group.rollouts for group in groups], self._mini_batch_prompts)
         return [[groups[place] for place in places] for places in split]
 
-    def _my_passes(self, samples: Sequence[TrainingSample]) -> list[Pass]:
-        passes = self._policy.pack(samples, self._budget, self._ranks.size)
+    def _pack(self, samples: Sequence[TrainingSample]) -> list[Pass]:
+        return self._policy.pack(samples, self._budget, self._ranks.size)
+
+    def _mine(self, passes: list[Pass]) -> list[Pass]:
         return passes[self._ranks.rank :: self._ranks.size]
+
+    def _prepared(
+        self, passes: list[Pass], old_logprobs: list[Tensor] | None, may_stop: bool
+    ) -> Iterator[tuple[Pass, Tensor | None, SplitEpisodes]]:
+        """The arguments of `_train_pass`, for this rank's share of the passes."""
+        split = measure_split_episodes(self._policy, self._ranks, self._loss, passes, old_logprobs)
+        for number, samples in enumerate(self._until_stopped(self._mine(passes), may_stop)):
+            yield samples, old_logprobs[number] if old_logprobs else None, split
 
     def _until_stopped(self, passes: list[Pass], may_stop: bool = True) -> Iterator[Pass]:
         for samples in passes:
@@ -304,30 +316,32 @@ class Learner:
             yield samples
 
     def _train_waiting(self, may_stop: bool) -> None:
-        for samples in self._until_stopped(self._my_passes(_samples(self._waiting)), may_stop):
-            self._fresh_pass(samples)
+        for prepared in self._prepared(self._pack(_samples(self._waiting)), None, may_stop):
+            self._fresh_pass(*prepared)
         self._divisor += sum(group.divisor for group in self._waiting)
         self._waiting, self._waiting_tokens = [], 0
 
     def _train_mini_batches(
         self, batches: list[list[WeighedGroup]], lr: float
     ) -> list[tuple[float, float]]:
-        plans = [self._my_passes(_samples(batch)) for batch in batches]
+        plans = [self._pack(_samples(batch)) for batch in batches]
         # The first mini-batch needs no scoring pass: it is trained on before any weight changes.
         old_logprobs = [
-            [_score(self._policy, one) if number else None for one in self._until_stopped(passes)]
+            [_score(self._policy, one) for one in self._until_stopped(self._mine(passes))]
+            if number
+            else None
             for number, passes in enumerate(plans)
         ]
         updates: list[tuple[float, float]] = []
         for batch, passes, olds in zip(batches, plans, old_logprobs, strict=True):
-            for samples, old in zip(self._until_stopped(passes, not updates), olds, strict=True):
-                self._fresh_pass(samples, old)
+            for prepared in self._prepared(passes, olds, may_stop=not updates):
+                self._fresh_pass(*prepared)
             self._divisor = sum(group.divisor for group in batch)
             updates.append(self._update(lr))
         return updates
 
-    def _fresh_pass(self, samples: Pass, old_logprobs: Tensor | None = None) -> None:
-        tokens = self._train_pass(samples, old_logprobs)
+    def _fresh_pass(self, samples: Pass, old_logprobs: Tensor | None, split: SplitEpisodes) -> None:
+        tokens = self._train_pass(samples, old_logprobs, split)
         if not samples:
             return
         assert tokens.engine_logprobs is not None
@@ -335,20 +349,15 @@ class Learner:
         if self._past:
             self._old_logprobs |= by_sample(samples, tokens.old_logprobs)
 
-    def _replay_pass(self, samples: Pass) -> None:
-        old_logprobs = None
-        if samples:
-            joined = np.concatenate([sample.old_logprobs for sample in samples])
-            old_logprobs = torch.as_tensor(joined, device=self._ranks.device)
-        self._train_pass(samples, old_logprobs)
-
-    def _train_pass(self, samples: Pass, old_logprobs: Tensor | None = None) -> TokenTensors:
+    def _train_pass(
+        self, samples: Pass, old_logprobs: Tensor | None, split: SplitEpisodes
+    ) -> TokenTensors:
         """Accumulates the gradient of the summed loss. `_update` divides it, once all is in."""
-        rows = samples or [_DUMMY_SAMPLE]
+        rows = samples or [DUMMY_SAMPLE]
         reference = self._reference_logprobs(rows) if self._loss.kl else None
         with_entropy = any(row.zvp_scale for row in rows)
         scored = self._policy(iter(rows), with_entropy=with_entropy)
-        tokens, weights = token_tensors(rows, scored, old_logprobs, reference)
+        tokens, weights = token_tensors(rows, scored, old_logprobs, reference, split)
         loss = (weights * token_losses(tokens, self._loss)).sum()
         loss.backward()
         self._has_trained = True
@@ -387,5 +396,5 @@ def _samples(groups: Sequence[WeighedGroup]) -> list[TrainingSample]:
 
 @torch.no_grad()
 def _score(scorer: Scorer, samples: Pass) -> Tensor:
-    logprobs: Tensor = scorer(iter(samples or [_DUMMY_SAMPLE])).logprobs
+    logprobs: Tensor = scorer(iter(samples or [DUMMY_SAMPLE])).logprobs
     return logprobs

@@ -30,6 +30,8 @@ class TokenTensors:
     """Under the starting model. The KL penalty needs them."""
     has_ratio: Tensor | None = None
     """Where false, the ratio is 1 whatever `old_logprobs` says. None means true everywhere."""
+    rollout_log_ratios: Tensor | None = None
+    """The mean log ratio of a rollout that has tokens elsewhere too, and NaN for the others."""
 
 
 def token_losses(tokens: TokenTensors, loss: LossConfig) -> Tensor:
@@ -51,9 +53,11 @@ def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return (gap.expm1() - gap).clamp(max=_MAX_KL)
 
 
-def zvp_advantages(entropies: Tensor, rollout: Tensor, scales: Tensor) -> Tensor:
+def zvp_advantages(
+    entropies: Tensor, rollout: Tensor, scales: Tensor, known_highest: Tensor | None = None
+) -> Tensor:
     """RL-ZVP. A token's scale is +alpha in an all-correct group, -alpha in an all-wrong one."""
-    highest = _over_rollout(entropies, rollout, "amax")
+    highest = _over_rollout(entropies, rollout, "amax", known_highest)
     return scales * torch.where(scales > 0, entropies, highest - entropies)
 
 
@@ -94,7 +98,7 @@ def _policy_ratio(tokens: TokenTensors, loss: LossConfig) -> Tensor:
     if loss.name == "gspo":
         # The rollout's ratio as the value, and the token's own gradient: tokens of one rollout
         # can differ in advantage and correction. Where they do not, this is plain GSPO.
-        mean = _over_rollout(log_ratio.detach(), tokens.rollout, "mean")
+        mean = _over_rollout(log_ratio.detach(), tokens.rollout, "mean", tokens.rollout_log_ratios)
         log_ratio = mean + (log_ratio - log_ratio.detach())
     return _ratio(log_ratio)
 
@@ -116,7 +120,8 @@ def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
 
 
-def _over_rollout(values: Tensor, rollout: Tensor, reduce: str) -> Tensor:
-    """Gives each token the mean or the maximum of its rollout."""
+def _over_rollout(values: Tensor, rollout: Tensor, reduce: str, known: Tensor | None) -> Tensor:
+    """Gives each token the mean or the maximum of its rollout, or `known` where that is not NaN."""
     reduced = values.new_zeros(int(rollout.max()) + 1)
-    return reduced.scatter_reduce(0, rollout, values, reduce, include_self=False)[rollout]
+    found = reduced.scatter_reduce(0, rollout, values, reduce, include_self=False)[rollout]
+    return found if known is None else torch.where(known.isnan(), found, known)

@@ -4,28 +4,41 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vigor_trainer.learner.samples import TOKEN_BYTES, TrainingSample
+from vigor_trainer.learner.prefix_tree import shared_length
+from vigor_trainer.learner.samples import TOKEN_BYTES, TrainingSample, decode_tokens
 
 Pass = list[TrainingSample]
 ByCompletion = dict[bytes, list[TrainingSample]]
 """The samples of one prompt, by their completion."""
+# A row over the budget gets a pass anyway. Its short branches may enlarge that pass by this factor,
+# since each would otherwise repeat the whole row.
+_ROOM_FOR_BRANCHES = 1.25
+
+
+@dataclass
+class _Unit:
+    """Samples that stay in one pass: equal rollouts, or an episode's branches."""
+
+    tokens: int
+    """After the prompt."""
+    samples: Pass
 
 
 @dataclass
 class _Bin:
     samples: Pass = field(default_factory=list)
     last_prompt: bytes | None = None
-    sequences: int = 0
+    units: int = 0
     tokens: int = 0
 
-    def tokens_with(self, prompt: bytes, completion: bytes) -> int:
-        added = len(completion) + (0 if prompt is self.last_prompt else len(prompt))
-        return self.tokens + added // TOKEN_BYTES
+    def tokens_with(self, prompt: bytes, unit: _Unit) -> int:
+        of_prompt = 0 if prompt is self.last_prompt else len(prompt) // TOKEN_BYTES
+        return self.tokens + of_prompt + unit.tokens
 
 
 def shared_tokens(samples: Sequence[TrainingSample]) -> int:
-    """The tokens to compute when each prompt, and each distinct completion, counts once."""
-    return sum(_prompt_tokens(*item) for item in _by_prompt(samples).items())
+    """The tokens to compute when each prompt, distinct completion and turn counts once."""
+    return sum(_prompt_tokens(*item) for item in _units_by_prompt(samples, math.inf).items())
 
 
 def pack_trees(samples: Sequence[TrainingSample], budget: int, ranks: int) -> list[Pass]:
@@ -33,15 +46,16 @@ def pack_trees(samples: Sequence[TrainingSample], budget: int, ranks: int) -> li
 
     Pass i belongs to rank i % ranks. A pass may be empty.
     """
-    prompts = sorted(_by_prompt(samples).items(), key=lambda item: -_prompt_tokens(*item))
+    units_by_prompt = _units_by_prompt(samples, budget)
+    prompts = sorted(units_by_prompt.items(), key=lambda item: -_prompt_tokens(*item))
     total = sum(_prompt_tokens(*item) for item in prompts)
-    longest = max(map(len, samples), default=0)
-    rounds = math.ceil(total / (max(budget, longest) * ranks))
+    largest = max((_prompt_tokens(p, [u]) for p, units in prompts for u in units), default=0)
+    rounds = math.ceil(total / (max(budget, largest) * ranks))
     while True:
         bins = [_Bin() for _ in range(rounds * ranks)]
-        for prompt, completions in prompts:
-            _place_prompt(prompt, completions, bins, min(budget, total / len(bins)))
-        if all(bin_.tokens <= budget or bin_.sequences == 1 for bin_ in bins):
+        for prompt, units in prompts:
+            _place_prompt(prompt, units, bins, min(budget, total / len(bins)))
+        if all(bin_.tokens <= budget or bin_.units == 1 for bin_ in bins):
             # Ranks wait for each other at every layer, so passes of like size run together.
             return [bin_.samples for bin_ in sorted(bins, key=lambda bin_: -bin_.tokens)]
         rounds += 1 + rounds // 16
@@ -65,17 +79,15 @@ def pack_rectangles(samples: Sequence[TrainingSample], budget: int, ranks: int) 
     return passes + [[] for _ in range(-len(passes) % ranks)]
 
 
-def _place_prompt(
-    prompt: bytes, completions: ByCompletion, bins: list[_Bin], fair_share: float
-) -> None:
+def _place_prompt(prompt: bytes, units: list[_Unit], bins: list[_Bin], fair_share: float) -> None:
     target = None
-    for completion in sorted(completions, key=len, reverse=True):
-        if target is None or target.tokens_with(prompt, completion) > fair_share:
-            target = min(bins, key=lambda bin_: (bin_.tokens_with(prompt, completion), bin_.tokens))
-        target.tokens = target.tokens_with(prompt, completion)
+    for unit in sorted(units, key=lambda unit: -unit.tokens):
+        if target is None or target.tokens_with(prompt, unit) > fair_share:
+            target = min(bins, key=lambda bin_: (bin_.tokens_with(prompt, unit), bin_.tokens))
+        target.tokens = target.tokens_with(prompt, unit)
         target.last_prompt = prompt
-        target.sequences += 1
-        target.samples += completions[completion]
+        target.units += 1
+        target.samples += unit.samples
 
 
 def _by_prompt(samples: Sequence[TrainingSample]) -> dict[bytes, ByCompletion]:
@@ -85,5 +97,34 @@ def _by_prompt(samples: Sequence[TrainingSample]) -> dict[bytes, ByCompletion]:
     return prompts
 
 
-def _prompt_tokens(prompt: bytes, completions: ByCompletion) -> int:
-    return (len(prompt) + sum(map(len, completions))) // TOKEN_BYTES
+def _units_by_prompt(samples: Sequence[TrainingSample], budget: float) -> dict[bytes, list[_Unit]]:
+    prompts: dict[bytes, list[_Unit]] = {}
+    for prompt, completions in _by_prompt(samples).items():
+        rollouts: dict[object, list[Pass]] = {}
+        for copies in completions.values():
+            rollouts.setdefault(copies[0].rollout, []).append(copies)
+        prompts[prompt] = [unit for rows in rollouts.values() for unit in _units(rows, budget)]
+    return prompts
+
+
+def _units(rows: list[Pass], budget: float) -> list[_Unit]:
+    """Of one rollout's distinct rows. Each adds what it does not share with the one before."""
+    longest = max(len(copies[0]) for copies in rows)
+    most = budget if longest <= budget else longest * _ROOM_FOR_BRANCHES
+    room = most - len(rows[0][0].prompt) // TOKEN_BYTES
+    units: list[_Unit] = []
+    previous = decode_tokens(b"")
+    for copies in sorted(rows, key=lambda copies: copies[0].completion):
+        tokens = decode_tokens(copies[0].completion)
+        added = len(tokens) - shared_length(previous, tokens)
+        if units and units[-1].tokens + added <= room:
+            units[-1].tokens += added
+            units[-1].samples += copies
+        else:
+            units.append(_Unit(len(tokens), list(copies)))
+        previous = tokens
+    return units
+
+
+def _prompt_tokens(prompt: bytes, units: list[_Unit]) -> int:
+    return len(prompt) // TOKEN_BYTES + sum(unit.tokens for unit in units)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vigor_trainer.learner.samples import Indices, decode_tokens
 
@@ -18,6 +19,12 @@ class Branch(NamedTuple):
     size: int
     path: Indices
     """The places in the row of the whole sequence: the branch's ancestors, then itself."""
+
+
+def shared_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
+    """The tokens with which both begin."""
+    differs = np.flatnonzero(one[: len(other)] != other[: len(one)])
+    return int(differs[0]) if len(differs) else min(len(one), len(other))
 
 
 class PrefixTree:
@@ -31,8 +38,7 @@ class PrefixTree:
         # Once sorted, a sequence shares the most with the one before it.
         for sequence in sorted(set(sequences)):
             tokens = decode_tokens(sequence)
-            differs = np.flatnonzero(tokens[: len(previous)] != previous[: len(tokens)])
-            shared = int(differs[0]) if len(differs) else len(previous)
+            shared = shared_length(previous, tokens)
             size = len(tokens) - shared
             path = np.concatenate([path[:shared], np.arange(self.size, self.size + size)])
             row.append(tokens[shared:])

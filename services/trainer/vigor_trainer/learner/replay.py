@@ -131,6 +131,7 @@ def _mask_of(sample: TrainingSample) -> NDArray[np.bool_]:
 def _to_arrays(batch: Sequence[MiniBatch]) -> dict[str, Any]:
     samples = [sample for mini_batch in batch for sample in mini_batch.samples]
     prompts = {prompt: n for n, prompt in enumerate(dict.fromkeys(s.prompt for s in samples))}
+    episodes = {sample.episode: n for n, sample in enumerate(samples, 1) if sample.episode}
     ragged: dict[str, list[NDArray[Any]]] = {
         "prompts": [decode_tokens(prompt) for prompt in prompts],
         "completions": [decode_tokens(sample.completion) for sample in samples],
@@ -142,6 +143,7 @@ def _to_arrays(batch: Sequence[MiniBatch]) -> dict[str, Any]:
         "mini_batch_sizes": [len(mini_batch.samples) for mini_batch in batch],
         "divisors": [mini_batch.divisor for mini_batch in batch],
         "prompt_numbers": [prompts[sample.prompt] for sample in samples],
+        "episode_numbers": [episodes.get(sample.episode, 0) for sample in samples],
         **{name: [getattr(sample, name) for sample in samples] for name in _SCALARS},
         **{name: np.concatenate(rows) for name, rows in ragged.items()},
         **{f"{name}_lengths": list(map(len, rows)) for name, rows in ragged.items()},
@@ -153,12 +155,15 @@ def _from_arrays(arrays: Mapping[str, NDArray[Any]]) -> list[MiniBatch]:
         return np.split(arrays[name], arrays[f"{name}_lengths"].cumsum()[:-1])
 
     prompts = [row.tobytes() for row in rows("prompts")]
+    numbers = arrays["episode_numbers"].tolist()
+    episodes = {number: object() for number in numbers if number}
     columns: dict[str, list[Any]] = {
         "prompt": [prompts[number] for number in arrays["prompt_numbers"]],
         "completion": [row.tobytes() for row in rows("completions")],
         "loss_mask": [row if len(row) else None for row in rows("loss_masks")],
         "engine_logprobs": rows("engine_logprobs"),
         "old_logprobs": rows("old_logprobs"),
+        "episode": list(map(episodes.get, numbers)),
         **{name: arrays[name].tolist() for name in _SCALARS},
     }
     samples = (

@@ -1,7 +1,7 @@
 """From a group to the rollouts that can move the weights, at 8 bytes a token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -29,6 +29,8 @@ def decode_tokens(tokens: bytes) -> NDArray[np.int32]:
 
 @dataclass(frozen=True, eq=False)
 class TrainingSample:
+    """A row of tokens: a rollout, or one branch of an episode."""
+
     prompt: bytes
     """From `encode_tokens`. The samples of a group share one object."""
     completion: bytes
@@ -45,6 +47,8 @@ class TrainingSample:
     """Only for replay: the trainer's logprobs before the step that first trained on the sample."""
     has_ratio: bool = True
     """Only for replay: what `vigor_core.replays_with_ratio` says of the sample."""
+    episode: object | None = None
+    """One object for all the rows of an episode that has several."""
 
     @classmethod
     def of_sequence(cls, token_ids: Sequence[int]) -> Self:
@@ -55,16 +59,25 @@ class TrainingSample:
     def __len__(self) -> int:
         return (len(self.prompt) + len(self.completion)) // TOKEN_BYTES
 
+    @property
+    def rollout(self) -> object:
+        """The same for the rows of one rollout, and for no others."""
+        return self.episode or self
+
     def trained(self) -> Indices:
         """The places of the tokens in the loss, counted from the prompt's start."""
         places = np.arange(len(self.prompt) // TOKEN_BYTES, len(self))
         return places if self.loss_mask is None else places[self.loss_mask]
 
 
+# FSDP needs every rank in every pass, so a rank with no rows takes this, at no weight.
+DUMMY_SAMPLE = TrainingSample.of_sequence([0, 0])
+
+
 @dataclass(frozen=True)
 class WeighedGroup:
     samples: list[TrainingSample]
-    """The rollouts that have a gradient."""
+    """The rows that have a gradient."""
     rollouts: int
     """In the loss, those of zero advantage included."""
     divisor: int
@@ -73,27 +86,27 @@ class WeighedGroup:
 def weigh(
     group: Group, temperature: float, loss: LossConfig, zvp: RlZvp | None
 ) -> tuple[list[TrainingSample], int]:
-    """Every rollout in the loss, and the group's part of the loss's divisor."""
+    """The rows of every rollout in the loss, and the group's part of the loss's divisor."""
     rollouts = [r for r in group.rollouts if r.train] if group.outcome == "kept" else []
-    places = [_trained_places(group, rollout) for rollout in rollouts]
-    weights, divisor = group_weights([len(trained) for trained in places], loss)
+    weights, divisor = group_weights([rollout.sampled_length for rollout in rollouts], loss)
     zvp_scale = _zvp_scale(group, zvp) if zvp and rollouts else 0.0
-    prompt = encode_tokens(group.prompt_token_ids)
-    samples = [
-        TrainingSample(
-            prompt,
-            b"".join(span.token_ids for span in rollout.spans)[: TOKEN_BYTES * (trained[-1] + 1)],
-            loss_mask=None if len(trained) == trained[-1] + 1 else np.bincount(trained) > 0,
-            engine_logprobs=sampled_logprobs(rollout),
-            # Engines report a greedy rollout's logprobs at temperature 1.
-            temperature=temperature or 1.0,
-            advantage=rollout.advantage,
-            zvp_scale=zvp_scale,
-            weight=weight,
-        )
-        for rollout, trained, weight in zip(rollouts, places, weights, strict=True)
-        if len(trained)
-    ]
+    prompts: dict[bytes, bytes] = {}
+    samples = []
+    for rollout, weight in zip(rollouts, weights, strict=True):
+        rows = _rows(group, rollout, prompts)
+        episode = object() if len(rows) > 1 else None
+        samples += [
+            replace(
+                row,
+                # Engines report a greedy rollout's logprobs at temperature 1.
+                temperature=temperature or 1.0,
+                advantage=rollout.advantage,
+                zvp_scale=zvp_scale,
+                weight=weight,
+                episode=episode,
+            )
+            for row in rows
+        ]
     if not all(np.isfinite(sample.engine_logprobs).all() for sample in samples):
         raise VigorError(
             f"an engine gave the prompt {group.prompt_id!r} a logprob that is not a finite number"
@@ -110,13 +123,36 @@ def sampled_logprobs(rollout: Rollout) -> Logprobs:
     return np.concatenate(sampled, dtype=np.float32)
 
 
-def _trained_places(group: Group, rollout: Rollout) -> Indices:
-    if not group.prompt_token_ids:
-        raise VigorError(
-            f"rollout {rollout.index} of the prompt {group.prompt_id!r} follows no prompt tokens"
-        )
-    lengths = [len(span.token_ids) for span in rollout.spans]
-    return np.flatnonzero(np.repeat([span.is_sampled for span in rollout.spans], lengths))
+def _rows(group: Group, rollout: Rollout, prompts: dict[bytes, bytes]) -> list[TrainingSample]:
+    """One for each sequence with a token in the loss. Equal prompts become one, in `prompts`."""
+    rows, sequences = [], rollout.sequences(group.prompt_token_ids)
+    for sequence, start in zip(sequences, _prompt_lengths(group, rollout), strict=True):
+        if not start:
+            raise VigorError(
+                f"rollout {rollout.index} of the prompt {group.prompt_id!r} follows no prompt "
+                "tokens"
+            )
+        mask = np.frombuffer(sequence.loss_mask, np.bool_)
+        if len(trained := np.flatnonzero(mask)):
+            prompt, own = sequence.token_ids[:start].tobytes(), slice(start, trained[-1] + 1)
+            row = TrainingSample(
+                prompts.setdefault(prompt, prompt),
+                sequence.token_ids[own].tobytes(),
+                loss_mask=None if mask[own].all() else mask[own].copy(),
+                engine_logprobs=np.asarray(sequence.logprobs, np.float32)[trained],
+            )
+            rows.append(row)
+    return rows
+
+
+def _prompt_lengths(group: Group, rollout: Rollout) -> list[int]:
+    """For each of its sequences. A branch's prompt is the context of its first turn."""
+    lengths: list[int] = []
+    for turn in rollout.turns:
+        lengths.append(turn.context_tokens if turn.parent is None else lengths[turn.parent])
+    parents = {turn.parent for turn in rollout.turns}
+    of_leaves = [length for place, length in enumerate(lengths) if place not in parents]
+    return of_leaves or [len(group.prompt_token_ids)]
 
 
 def _zvp_scale(group: Group, zvp: RlZvp) -> float:

@@ -10,7 +10,7 @@ from vigor_proto import Batch, Group, Prompt
 from vigor_trainer.config import Config
 from vigor_trainer.data import Dataset, until_end_of_turn
 from vigor_trainer.loop.schedule import Schedule
-from vigor_trainer.rewards import task_of
+from vigor_trainer.rewards import prompt_of
 
 
 class BatchBuilder:
@@ -44,6 +44,7 @@ class BatchBuilder:
                 "pin_policy": self.schedule.pins_policy,
                 "prompts": list(map(self._prompt, self._drawn[step])),
                 "sampling": self._sampling,
+                "episode": config.episode_limits,
                 "success_threshold": config.batch.success_threshold,
                 "truncated_reward": config.batch.truncated_reward,
                 "mask_truncated": config.batch.mask_truncated,
@@ -97,8 +98,7 @@ class BatchBuilder:
         }
 
     def _prompt(self, choice: dict[str, Any]) -> Prompt:
-        example = self._examples[choice["id"]]
-        return Prompt(token_ids=example.token_ids, task=task_of(self._config, example), **choice)
+        return prompt_of(self._config, self._examples[choice["id"]], **choice)
 
 
 def _mix(config: Config, dataset: Dataset) -> list[WeightedSource]:

@@ -11,6 +11,7 @@ from vigor_core import audit_of, is_mixed
 from vigor_core.advantages import RlZvp
 from vigor_proto import Group, Rollout, Summary
 from vigor_trainer.config import Config
+from vigor_trainer.episodes import episode_metrics, turns_as_text
 from vigor_trainer.loop.results import StepResults
 
 Line = dict[str, Any]
@@ -72,6 +73,7 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "group_sizes": {str(size): sizes[size] for size in sorted(sizes)},
         "staleness": max((step - 1 - rollout.policy_version for rollout in every), default=0),
         "continued_rollouts": sum(r.policy_version != r.newest_policy_version for r in every),
+        **episode_metrics(every),
         **_audit_metrics(groups),
     }
 
@@ -111,9 +113,15 @@ def sample_lines(step: int, results: StepResults, tokenizer: Any) -> list[Line]:
             "completion": excerpt.rollout.text,
             "answer": excerpt.gold,
             **excerpt.rollout.model_dump(include=_SAMPLE_FIELDS),
+            **_episode_fields(excerpt.rollout, tokenizer),
         }
         for excerpt in results.excerpts
     ]
+
+
+def _episode_fields(rollout: Rollout, tokenizer: Any) -> Line:
+    turns = turns_as_text(rollout, tokenizer)
+    return {"prompt": turns[0]["context"], "turns": turns, "end": rollout.end} if turns else {}
 
 
 def _first_round(rollouts: Sequence[Rollout]) -> list[Rollout]:

@@ -19,7 +19,7 @@ class Excerpt:
     prompt_id: str
     prompt_token_ids: list[int]
     rollout: Rollout
-    """With its text, and no tokens."""
+    """With its text. Only an episode keeps its tokens, since they hold its turns."""
     gold: Any
 
 
@@ -30,7 +30,7 @@ class StepResults:
         self._groups: dict[int, Group] = {}
         self._excerpts: dict[int, Excerpt] = {}
         self.lengths: dict[str, list[int]] = {}
-        """By prompt: the tokens of each of its rollouts, apart from an audit's."""
+        """By prompt: the sampled tokens of each of its rollouts, apart from an audit's."""
         self._first_round_logprobs: dict[int, tuple[float, int]] = {}
         """By place: the sum over the sampled tokens of the group's first round, and their count."""
 
@@ -40,10 +40,10 @@ class StepResults:
     def add(self, group: Group, gold: Any = None) -> None:
         place = self._places[group.prompt_id]
         self._groups[place] = _without_tokens(group)
-        self.lengths[group.prompt_id] = [r.length for r in group.rollouts if not r.audit]
+        self.lengths[group.prompt_id] = [r.sampled_length for r in group.rollouts if not r.audit]
         self._first_round_logprobs[place] = _first_round_logprobs(group)
         if group.rollouts:
-            first = _emptied(group.rollouts[0])
+            first = group.rollouts[0] if group.rollouts[0].turns else _emptied(group.rollouts[0])
             self._excerpts[place] = Excerpt(group.prompt_id, group.prompt_token_ids, first, gold)
         if len(self._excerpts) > self._most_excerpts:
             del self._excerpts[max(self._excerpts)]

@@ -7,7 +7,7 @@ ranks must stay in step. After a stop or an error, the last finished step is sav
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from vigor_client import BatchRestarted, Client
 from vigor_proto import Group, Summary, VigorError
@@ -44,6 +44,8 @@ class Training:
     display: Display
     watch: Watch
     stop: StopRequest
+    _all_failures: list[Group] | None = field(default_factory=list)
+    """This launch's groups, or None once one has been served."""
 
     def run(self) -> None:
         try:
@@ -104,7 +106,7 @@ class Training:
             self._submit_batches(step)
             results, summary = self._generate_and_accumulate(step, clock)
         self.display.warn(*summary.warnings)
-        self.display.warn(*check_errors(results.groups, self.config.batch.max_error_share))
+        self._check_errors(results.groups)
         self.display.doing(f"step {step}: training")
         self.stop.check()
         with self.checkpointer.failure_prevents_saving(), clock("train"):
@@ -123,6 +125,14 @@ class Training:
                 f"step {step}: skipped {skipped} of its updates, whose gradient was not finite"
             )
         return line, results
+
+    def _check_errors(self, groups: list[Group]) -> None:
+        """Until a prompt is served, the steps count together: each may have only one prompt."""
+        if any(group.outcome in ("kept", "dropped") for group in groups):
+            self._all_failures = None
+        elif self._all_failures is not None:
+            self._all_failures = groups = self._all_failures + groups
+        self.display.warn(*check_errors(groups, self.config.batch.max_error_share))
 
     def _replay(self, step: int, clock: Stopwatch) -> Line:
         """Replay precedes the push, so that a policy version has its checkpoint's weights.

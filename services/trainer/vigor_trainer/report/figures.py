@@ -88,6 +88,8 @@ def rollout_charts(runs: Sequence[Run]) -> list[Chart]:
         "Wasted rollouts (%)": _percent("wasted_rollouts", "generated_rollouts"),
         "Mixed groups (%)": _percent("mixed_groups", "groups"),
         "Tokens in a rollout": _ratio("tokens", "generated_rollouts"),
+        "Turns in an episode": _key("turns"),
+        "Episodes ended by a limit (%)": _ended_by_limits,
         "Audit: pruned, yet mixed (%)": _percent("audit_mixed", "audit_prompts"),
     }
     return _by_step(runs, values)
@@ -190,6 +192,11 @@ def _ratio(part: str, whole: str, scale: float = 1) -> LineValue:
 
 def _percent(part: str, whole: str) -> LineValue:
     return _ratio(part, whole, 100)
+
+
+def _ended_by_limits(line: Line) -> float | None:
+    ends = line.get("ends")
+    return 100 * (1 - ends.get("done", 0) / sum(ends.values())) if ends else None
 
 
 def _first_to_last(values: list[float]) -> str:

@@ -18,6 +18,7 @@ _FIXED = (
 _INCIDENTAL = (
     *("engine", "allocator", "verifier", "logging", "checkpoint", "run.dir", "run.wait_s"),
     *("batch.deadline_s", "judge.url", "judge.concurrency"),
+    *("agent.name", "agent.workers", "agent.max_episodes", "agent.side_effects", "agent.args"),
     *("trainer.processes", "trainer.device", "trainer.offload", "trainer.micro_batch_tokens"),
     *("trainer.activation_checkpointing", "trainer.max_logprob_gap", "batch.max_error_share"),
 )
@@ -76,6 +77,11 @@ def stored_form(config: Config) -> dict[str, Any]:
             service["redis"] = _USER_AND_PASSWORD.sub("//", service["redis"])
     if url := sections["judge"].get("url"):
         sections["judge"]["url"] = _USER_AND_PASSWORD.sub("//", url)
+    if agent := sections.get("agent"):
+        for key in ("command", "args"):
+            agent[key] = list(_without_secret_flags(agent[key]))
+        if "environment" in agent:
+            agent["environment"] = _USER_AND_PASSWORD.sub("//", agent["environment"])
     return sections
 
 

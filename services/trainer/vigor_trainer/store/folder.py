@@ -17,7 +17,7 @@ from vigor_trainer.config import Config, load_config
 from vigor_trainer.store import files
 from vigor_trainer.store.changes import Change, changes_since, stored_form
 from vigor_trainer.store.checkpoints import Checkpoints
-from vigor_trainer.store.rewards import changed_rewards, reward_fingerprints
+from vigor_trainer.store.rewards import agent_fingerprints, changed_files, reward_fingerprints
 from vigor_trainer.store.step_log import StepLog
 
 # A trainer that was just killed may hold the lock a moment longer.
@@ -43,6 +43,7 @@ class RunRecord(BaseModel):
     """The version of the rules for reading rows behind that fingerprint: 1 in release 0.1.0."""
     reward_fingerprints: dict[str, str] = {}
     """A hash of each reward function's file, as of the latest launch."""
+    agent_fingerprints: dict[str, str] = {}
     finished_step: int | None = None
     """The step of `model/`, while the run has no more steps to take."""
     changes: list[str] = []
@@ -147,11 +148,13 @@ class RunFolder:
         """
         record, steps = self.record(), self.checkpoints.steps()
         rewards = reward_fingerprints(config.reward_functions)
+        agent = agent_fingerprints(config.agent)
         warnings: list[str] = []
         if record and steps:
             settings = changes_since(record.config, config)
             edits = self.require_same_data(data_fingerprint, may_read_differently)
-            edits += changed_rewards(record.reward_fingerprints, rewards)
+            edits += changed_files("reward function", record.reward_fingerprints, rewards)
+            edits += changed_files("agent", record.agent_fingerprints, agent)
             warnings = [*(f"the config has changed: {change}" for change in settings), *edits]
             record.changes += [f"after step {steps[-1]}: {what}" for what in (*settings, *edits)]
             record.config, record.finished_step = stored_form(config), None
@@ -160,6 +163,7 @@ class RunFolder:
             record = fresh.model_copy(update={"folder_id": (record or fresh).folder_id})
         record.data_fingerprint, record.data_reading = data_fingerprint, _DATA_READING
         record.reward_fingerprints |= rewards
+        record.agent_fingerprints |= agent
         self.save(record)
         files.replace_text(self.config, tomli_w.dumps(record.config))
         for log in (self.metrics, self.samples, self.history):

@@ -1,4 +1,4 @@
-"""Fingerprints of the files that hold a run's reward functions."""
+"""Fingerprints of the files that hold a run's reward functions and its agent."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
+
+from vigor_trainer.config.agent import AgentConfig
+
+# A larger file among a command's arguments is data or a runtime, and slow to read.
+_LARGEST_PROGRAM_BYTES = 2**24
 
 
 def reward_fingerprints(plugins: Sequence[str]) -> dict[str, str]:
@@ -19,17 +24,31 @@ def reward_fingerprints(plugins: Sequence[str]) -> dict[str, str]:
         file = Path(source) if source.endswith(".py") else _file_of_module(source)
         if file:
             with contextlib.suppress(OSError):
-                digest = hashlib.sha256(file.read_bytes()).hexdigest()
-                fingerprints[f"{Path(source).name}:{function}"] = digest[:12]
+                fingerprints[f"{Path(source).name}:{function}"] = _digest(file)
     return fingerprints
 
 
-def changed_rewards(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+def agent_fingerprints(agent: AgentConfig | None) -> dict[str, str]:
+    if agent is None:
+        return {}
+    fingerprints = reward_fingerprints(agent.references)
+    for file in (*agent.templates, *filter(Path.is_absolute, map(Path, agent.command))):
+        with contextlib.suppress(OSError):
+            if file.is_file() and file.stat().st_size <= _LARGEST_PROGRAM_BYTES:
+                fingerprints[file.name] = _digest(file)
+    return fingerprints
+
+
+def changed_files(kind: str, old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return [
-        f"the file of the reward function {name} has changed (sha256 {old[name]}, now {digest})"
+        f"the file of the {kind} {name} has changed (sha256 {old[name]}, now {digest})"
         for name, digest in new.items()
         if old.get(name, digest) != digest
     ]
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:12]
 
 
 def _file_of_module(name: str) -> Path | None:
