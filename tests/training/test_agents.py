@@ -216,7 +216,8 @@ def test_a_command_starts_the_agent_and_shows_its_own_errors(write, services, tm
         "import json, os, urllib.request as web\n"
         "body = json.dumps({'messages': [{'role': 'user', 'content': 'Hi'}]}).encode()\n"
         "headers = {'Authorization': 'Bearer ' + os.environ['OPENAI_API_KEY']}\n"
-        "web.urlopen(web.Request(os.environ['OPENAI_BASE_URL'] + '/chat/completions', body, headers))\n"
+        "url = os.environ['OPENAI_BASE_URL'] + '/chat/completions'\n"
+        "web.urlopen(web.Request(url, body, headers))\n"
         "print(0.5)"
     )
     (tmp_path / "program.py").write_text(program)
