@@ -1,37 +1,64 @@
-"""VIGOR with and without look-ahead: the real allocator, over HTTP, on simulated engines."""
+"""One batch at a time, as at staleness 0: VIGOR beside uniform, and with and without look-ahead.
+
+The real allocator, over HTTP, on simulated engines. Both strategies get 8 rollouts a prompt.
+"""
 
 import argparse
+from typing import NamedTuple
 
+from tests.support.simulated_engine import SimulatedEngine
 from tests.support.skipping_clock import run_skipping_idle_time
-from tests.support.timed_stack import timed_stack
+from tests.support.timed_stack import LengthsByPrompt, timed_stack
 
-PROMPTS, BATCHES, MEDIAN_TOKENS = 256, 4, 100
-CASES = ["2:1600", "8:1600", "2:400"]
-
-
-async def measure(engines: int, max_tokens: int, *, lookahead: bool) -> tuple[list[float], int]:
-    async with timed_stack(engines, MEDIAN_TOKENS, lookahead=lookahead) as stack:
-        sampling = {"max_tokens": max_tokens}
-        runs = [await stack.run(PROMPTS, step, sampling=sampling) for step in range(BATCHES)]
-        return [seconds for seconds, _ in runs], stack.tokens
+MAX_TOKENS = 1600
+FIRST_STEP = 1000  # Look-ahead's constants were chosen on other batches.
 
 
-async def main(cases: list[str]) -> None:
-    print(f"{BATCHES} batches of {PROMPTS} prompts; median length {MEDIAN_TOKENS}")
-    print("engines  max_tokens  plain s  look-ahead s  speed-up  (each batch)  tokens")
-    for engines, max_tokens in (map(int, case.split(":")) for case in cases):
-        plain, plain_tokens = await measure(engines, max_tokens, lookahead=False)
-        eager, tokens = await measure(engines, max_tokens, lookahead=True)
-        each = [slow / fast for slow, fast in zip(plain, eager, strict=True)]
+class Workload(NamedTuple):
+    batches: int
+    prompts: int
+    engines: int
+    sequences: int
+    """The most that each engine runs at once."""
+    median_tokens: int
+    engine: type[SimulatedEngine] = SimulatedEngine
+
+
+WORKLOADS = {
+    "busy": Workload(12, 64, 2, 64, 200),
+    "roomy": Workload(12, 64, 2, 512, 200),
+    "large": Workload(4, 256, 8, 512, 100),
+    "by-prompt": Workload(12, 64, 2, 64, 200, LengthsByPrompt),
+}
+
+
+async def measure(load: Workload, strategy: str, lookahead: bool) -> tuple[float, int]:
+    """A batch's mean seconds, and the tokens that the engines decoded."""
+    flags = {"engine_concurrency": load.sequences, "lookahead": lookahead}
+    settings = {"strategy": {"name": strategy}, "sampling": {"max_tokens": MAX_TOKENS}}
+    async with timed_stack(
+        load.engines, load.median_tokens, make_engine=load.engine, **flags
+    ) as stack:
+        steps = range(FIRST_STEP, FIRST_STEP + load.batches)
+        runs = [await stack.run(load.prompts, step, **settings) for step in steps]
+        return sum(seconds for seconds, _ in runs) / load.batches, stack.tokens
+
+
+async def main(names: list[str]) -> None:
+    print("workload   uniform s  round by round s  look-ahead s  over uniform  tokens")
+    for name in names:
+        load = WORKLOADS[name]
+        uniform, _ = await measure(load, "uniform", lookahead=False)
+        plain, plain_tokens = await measure(load, "vigor", lookahead=False)
+        eager, tokens = await measure(load, "vigor", lookahead=True)
         print(
-            f"{engines:7}  {max_tokens:10}  {sum(plain) / BATCHES:7.1f}"
-            f"  {sum(eager) / BATCHES:12.1f}  {sum(plain) / sum(eager):7.2f}x"
-            f"  {min(each):.2f} to {max(each):.2f}  {tokens / plain_tokens:5.3f}x",
+            f"{name:9}  {uniform:9.1f}  {plain:16.1f}  {eager:12.1f}"
+            f"  {eager / uniform:11.2f}x  {tokens / plain_tokens:5.3f}x",
             flush=True,
         )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, metavar="ENGINES:MAX_TOKENS")
-    run_skipping_idle_time(main(parser.parse_args().cases))
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Workloads: {list(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    run_skipping_idle_time(main(parser.parse_args().workloads))

@@ -159,6 +159,10 @@ class Planner:
             del self._missing[prompt]
             self._ready.add(prompt)
 
+    def record_length(self, prompt: int, tokens: int) -> None:
+        """Optional: a rollout's length, which only look-ahead uses."""
+        self._lookahead.record_length(prompt, tokens)
+
     def advance(self) -> Progress:
         """Make every decision that is now certain. It costs next to nothing if there is none."""
         progress = Progress()
@@ -169,16 +173,18 @@ class Planner:
                 self._decide(prompts[rounds == finished], progress)
         return progress
 
-    def guess(self, running: int, *, hedge: bool) -> dict[int, int]:
+    def guess(self, running: int, *, hedge: bool, hurry: bool = False) -> dict[int, int]:
         """Look-ahead: how many slots a prompt will likely end with, for each whose guess changed.
 
         It guesses again only once enough rewards have come, relative to the `running` slots.
         `hedge` adds a few doubtful slots, which pays only for a caller that can cancel them.
+        `hurry` adds more, for a batch whose engines have nothing else to do.
         """
         state = self._state
-        if not self._lookahead.is_due(running) or state.size.sum() >= state.cost.rollouts:
+        is_due = self._lookahead.is_due(running, hurry=hurry)
+        if not is_due or state.size.sum() >= state.cost.rollouts:
             return {}
-        sizes = self._lookahead.likely_sizes(self.forecast, hedge=hedge)
+        sizes = self._lookahead.likely_sizes(self.forecast, hedge=hedge, hurry=hurry)
         changed, self._guessed = np.flatnonzero(sizes != self._guessed), sizes
         return dict(zip(changed.tolist(), sizes[changed].tolist(), strict=True))
 

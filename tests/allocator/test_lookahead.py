@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support.scripted_batch import ScriptedPool, numbered_batch, run_scripted
 from vigor_allocator.settings import Settings
-from vigor_core.lookahead import hedged_sizes
+from vigor_core.lookahead import hedged_sizes, hurried_sizes
 from vigor_proto.rollout import Trajectory
 
 STRATEGIES = [
@@ -58,11 +58,12 @@ def without_error_text(groups):
     seed=st.integers(0, 999),
     places=st.sampled_from([3, 30, 1000]),
     deaths=st.lists(st.floats(0.1, 8), max_size=3),
+    is_pinned=st.booleans(),
 )
 def test_groups_are_identical_for_any_order_of_arrival(
-    strategy, reward, prompts, seed, places, deaths
+    strategy, reward, prompts, seed, places, deaths, is_pinned
 ):
-    batch = numbered_batch(prompts, strategy=strategy, seed=seed)
+    batch = numbered_batch(prompts, strategy=strategy, seed=seed, pin_policy=is_pinned)
     plain = run_scripted(batch, seeded_engine(REWARDS[reward], "plain"), lookahead=False)
     pool = seeded_engine(REWARDS[reward], seed, places=places)
     eager = run_scripted(batch, pool, owners_die_after=deaths)
@@ -86,6 +87,20 @@ def test_it_saves_time_for_little_work_and_counts_what_it_wasted(reward):
 def test_the_likeliest_doubtful_slots_start_first_and_only_within_their_share(share, sizes):
     guesses = np.array([[30, 6, 2], [30, 2, 14], [30, 6, 2], [30, 6, 2], [30, 6, 2]])
     assert hedged_sizes(guesses, share).tolist() == sizes
+
+
+@pytest.mark.parametrize(
+    ("started", "share", "sizes"),
+    [
+        ([2, 2, 2], 0.1, [2, 2, 2]),
+        ([2, 2, 2], 0.3, [2, 6, 2]),
+        ([2, 2, 2], 0.5, [6, 6, 2]),
+        ([2, 2, 14], 0.5, [2, 2, 14]),
+    ],
+)
+def test_a_hurry_goes_to_long_prompts_first_and_counts_what_it_has_wasted(started, share, sizes):
+    guesses, lengths = np.array([[2, 2, 2], [6, 6, 2]]), np.array([10.0, 20.0, 10.0])
+    assert hurried_sizes(guesses, np.array(started), lengths, share).tolist() == sizes
 
 
 def test_an_engine_that_ignores_seeds_gets_no_tilt_towards_short_rollouts():
@@ -132,7 +147,7 @@ def test_both_spellings_of_the_flag_have_a_variable(monkeypatch, variable, value
 
 def test_a_rollout_of_several_spans_passes_through_a_takeover_to_the_stream():
     class TwoTurns(ScriptedPool):
-        async def generate(self, *arguments):
+        async def generate(self, *arguments, **_):
             reply = await super().generate(*arguments)
             [first] = reply.spans
             spans = [first, replace(first, policy_version=None), replace(first, policy_version=1)]

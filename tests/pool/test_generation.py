@@ -214,15 +214,15 @@ async def test_idle_connections_are_dropped_before_any_server_drops_them(engine,
     assert kept_for_s < min(engines_close_after_s, limits.SERVER_KEEP_ALIVE_S)
 
 
-async def test_needed_work_goes_first_and_then_the_oldest_batch(engine, replica):
+async def test_the_oldest_batch_goes_first_and_its_needed_work_before_its_guesses(engine, replica):
     sim = await engine()
     allocator = await replica(sim, engine_concurrency=1)
     old, new = await allocator.open("old"), await allocator.open("new")
     prepared = await old.prepare(prompt(1))
     jobs = [
         new.start(prepared, 4, Priority()),
-        old.start(prepared, 3, Priority()),
-        new.start(prepared, 2),
+        old.start(prepared, 2, Priority()),
+        new.start(prepared, 3),
         old.start(prepared, 0),
         old.start(prepared, 1, promoted := Priority()),
     ]
@@ -232,19 +232,6 @@ async def test_needed_work_goes_first_and_then_the_oldest_batch(engine, replica)
     assert not unstarted.started and withdrawn.cancel()
     await asyncio.gather(*jobs)
     assert seeds(sim) == [0, 1, 2, 3, 4]
-
-
-async def test_guesses_leave_room_for_needed_work(engine, replica):
-    sim = await engine()
-    session = await (await replica(sim, engine_concurrency=16)).open()
-    prepared = await session.prepare(prompt(1))
-    sim.gate.clear()
-    guesses = [session.start(prepared, seed, Priority()) for seed in range(20)]
-    await eventually(lambda: sim.running == 14)
-    assert await stays_pending(*guesses)
-    session.start(prepared, 99)
-    await eventually(lambda: 99 in seeds(sim))
-    session.close()
 
 
 async def test_a_prompts_rounds_stay_with_its_prefix_unless_that_unbalances(engine, replica):

@@ -22,8 +22,6 @@ _log = logging.getLogger(__name__)
 _TICK_S = 0.25
 _LOG_EVERY_S = 5
 _MOST_REJECTIONS = 3
-# Guesses leave room, since needed work cannot displace one that is running.
-_GUESS_SHARE = 7 / 8
 # How much busier than the idlest engine a prompt's own may be: a few requests, or a share.
 _AFFINITY_SLACK = 8
 _AFFINITY_SHARE = 1 / 8
@@ -166,8 +164,7 @@ class Dispatcher:
         return (waiting + sum(map(_load, self.ready))) / (len(self.ready) + self._updating)
 
     def _route(self, job: Job, share: float) -> Link | None:
-        limit = self._settings.engine_concurrency * (1 if job.priority.needed else _GUESS_SHARE)
-        limit = min(limit, share)
+        limit = min(self._settings.engine_concurrency, share)
         now = time.monotonic()
         free = [x for x in self.ready if _load(x) < limit and x.breaker.admits(_load(x), now)]
         if job.rejected_by and (others := self.untried(job.rejected_by)):

@@ -57,8 +57,12 @@ class JobQueue:
         return sum(len(jobs) for lane, jobs in self._lanes.items() if lane.is_guess == guesses)
 
     def lanes(self) -> list[Lane]:
-        """Needed work before guesses, then the oldest batch, then its rejected jobs."""
-        return sorted(self._lanes, key=lambda x: (x.is_guess, x.accepted_at, not x.rejected_by))
+        """The oldest batch first. Within it, needed work before guesses, and rejected jobs first.
+
+        If its guesses waited for younger batches, all would advance round by round and end
+        together, and the engines would run dry while they were trained on.
+        """
+        return sorted(self._lanes, key=lambda x: (x.accepted_at, x.is_guess, not x.rejected_by))
 
     def first(self, lane: Lane) -> Job | None:
         return next(iter(self._lanes.get(lane, ())), None)

@@ -35,7 +35,8 @@ class PlanLoop:
         journalled = [result for prompt in self._prompts for result in prompt.results.values()]
         planner = await self._compute(lambda: self._planner(settings, journalled))
         while True:
-            _record(planner, slots.take_results())
+            _record(planner, results := slots.take_results())
+            self._record_lengths(planner, results)
             progress = await self._compute(planner.advance)
             async for needed in in_pieces(progress.needed, _AT_ONCE):
                 slots.need(needed)
@@ -45,7 +46,10 @@ class PlanLoop:
             if planner.done:
                 return
             if look_ahead:
-                sizes = await self._compute(lambda: planner.guess(len(slots), hedge=True))
+                # No batch of the next version can fill the engines while a pinned one runs.
+                sizes = await self._compute(
+                    lambda: planner.guess(len(slots), hedge=True, hurry=settings.pin_policy)
+                )
                 async for number in by_weight(sizes, sizes.__getitem__, _AT_ONCE):
                     slots.guess(self._prompts[number], planner.size(number), sizes[number])
             await slots.has_results.wait()
@@ -68,6 +72,11 @@ class PlanLoop:
         )
         _record(planner, journalled)
         return planner
+
+    def _record_lengths(self, planner: Planner, results: Iterable[Score | Fault]) -> None:
+        for score in (result for result in results if isinstance(result, Score)):
+            if generated := self._prompts[score.prompt].generated.get(score.index):
+                planner.record_length(score.prompt, generated.tokens)
 
     def _close(self, group: ClosedGroup, needed: int) -> None:
         prompt = self._prompts[group.prompt]
