@@ -60,7 +60,7 @@ class LeaseThread:
             journal = RedisJournal(self.capacity, redis, self.namespace, self.replica)
             while True:
                 await asyncio.sleep(lease_s / _RENEWALS_PER_LEASE)
-                if self._lag_s > _LONGEST_LAG_IN_LEASES * lease_s:
+                if (lag_s := self._lag_s) > _LONGEST_LAG_IN_LEASES * lease_s:
                     continue
                 with contextlib.suppress(StoreUnavailable, JournalUnavailable):
                     await journal.renew_leases(self.batch_leases())
@@ -68,11 +68,10 @@ class LeaseThread:
                     if not await store.extend_lease():
                         continue
                     self.view.extend_freshness(sent_at=now)
-                    if self._lag_s > lease_s and now > log_after:
+                    # Before the calls and after, or a pause of Redis would pass for lag.
+                    if min(lag_s, self._lag_s) > lease_s and now > log_after:
                         log_after = now + _LOG_EVERY_S
-                        _log.warning(
-                            "this replica is %.0f s behind, and needs more CPU", self._lag_s
-                        )
+                        _log.warning("this replica is %.0f s behind, and needs more CPU", lag_s)
 
     @property
     def _lag_s(self) -> float:
