@@ -63,6 +63,7 @@ services:
       - kernels:/srv/kernels
       - launch-redis:/srv/launch/redis
       - launch-verifier:/srv/launch/verifier
+      - launch-agents:/srv/launch/agents
       - launch-engine:/srv/launch/engine
       - launch-allocator:/srv/launch/allocator
       - launch-trainer:/srv/launch/trainer
@@ -102,6 +103,39 @@ services:
     healthcheck:
       <<: *probe
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8701/readyz')"]
+    restart: unless-stopped
+
+  # Idle unless the config has an [agent].
+  agents:
+    <<: *unprivileged
+    read_only: true
+    build:
+      context: .
+      dockerfile: deploy/agents.Dockerfile
+      args: {PACKAGES: "${VIGOR_AGENT_PACKAGES:-}"}
+    entrypoint: [python3, /srv/launch/agents/launcher.py, supervise, /srv/launch/agents/launch.json]
+    environment: {HOME: /tmp}
+    volumes:
+      - ./configs:/srv/configs:ro
+      - ${VIGOR_DATA:-./configs}:/srv/data:ro
+      - runs:/srv/runs:ro
+      - models:/srv/models:ro
+      - launch-agents:/srv/launch/agents:ro
+    tmpfs: ["/tmp:exec,mode=1777"]
+    # The agent's tools have a route out.
+    networks: [outside, grading]
+    depends_on: *after-setup
+    healthcheck:
+      <<: *probe
+      test:
+        - CMD
+        - python
+        - -c
+        - |
+          import json, urllib.request
+          if json.load(open("/srv/launch/agents/launch.json")):
+              urllib.request.urlopen("http://127.0.0.1:8703/healthz")
+      start_period: 10m
     restart: unless-stopped
 
   # All replicas, on the ports from 8000.
@@ -187,6 +221,7 @@ services:
     deploy: *gpus
     depends_on:
       allocator: {condition: service_healthy}
+      agents: {condition: service_healthy}
     # On SIGTERM it saves the last finished step, and ends as soon as it has.
     stop_grace_period: ${VIGOR_STOP_GRACE:-10m}
     # Each restart resumes from the last checkpoint.
@@ -207,6 +242,7 @@ volumes:
   kernels: {}
   launch-redis: {}
   launch-verifier: {}
+  launch-agents: {}
   launch-engine: {}
   launch-allocator: {}
   launch-trainer: {}

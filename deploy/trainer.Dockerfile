@@ -20,7 +20,7 @@ RUN --mount=type=bind,target=/src pip install --no-cache-dir --constraint /src/c
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home vigor && mkdir /srv/launch && cd /srv \
     && install --directory --owner vigor --group vigor runs weights models kernels \
-    launch/redis launch/verifier launch/engine launch/allocator launch/trainer
+    launch/redis launch/verifier launch/agents launch/engine launch/allocator launch/trainer
 USER 10001
 WORKDIR /srv
 # GKE mounts the driver at /usr/local/nvidia, and leaves it to the image to look there.

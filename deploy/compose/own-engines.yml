@@ -5,6 +5,9 @@ services:
   trainer:
     profiles: [unused]
 
+  agents:
+    profiles: [unused]
+
   engine:
     profiles: [unused]
 

@@ -12,6 +12,9 @@ services:
   trainer:
     profiles: [unused]
 
+  agents:
+    profiles: [unused]
+
   setup:
     environment:
       VIGOR_NO_TRAINER: "1"

@@ -12,6 +12,7 @@ from tests.support.processes import ROOT, Server, free_port, wait_until
 
 PAPER = f"--set-file=trainer.config={ROOT}/configs/paper/qwen3-8b-livecodebench.toml"
 SPLIT = "trainer.args={--engine.colocate=false}"
+AGENT = "--set=trainer.args={--agent.tools=python}"
 VALUES = {
     "defaults": [],
     "sglang-on-four-nodes": ["--set=engine.kind=sglang,trainer.nodes=4,trainer.gpus=8"],
@@ -22,6 +23,7 @@ VALUES = {
         "--set=engine.scheduling.nodeSelector.gpu=h100,engine.args={--dtype=bfloat16}",
         "--set=engine.runtimeClassName=gvisor,trainer.runtimeClassName=gvisor",
     ],
+    "agent": [AGENT, "--set=agents.runtimeClassName=gvisor,agents.image=mine:1"],
     "judge-and-sentinel": [
         "--set=verifier.judge.url=https://judge/v1,verifier.judge.model=m,secret.judgeApiKey=key",
         "--set=redis.externalUrl=redis+sentinel://first:26379/main",
@@ -203,7 +205,7 @@ def test_a_config_that_the_chart_would_not_follow_is_refused(values, cause):
     )
 
 
-@pytest.mark.parametrize("part", ["allocator", "verifier", "engine", "trainer"])
+@pytest.mark.parametrize("part", ["allocator", "verifier", "agents", "engine", "trainer"])
 def test_a_part_takes_variables_and_volumes(part):
     variable, mount = (
         {"name": "NCCL_DEBUG", "value": "INFO"},
@@ -214,7 +216,7 @@ def test_a_part_takes_variables_and_volumes(part):
         "volumes": [{"name": "mine", "emptyDir": {}}],
         "volumeMounts": [mount],
     }
-    pod = pods(chart(f"--set-json={part}={json.dumps(values)}"))[part]
+    pod = pods(chart(AGENT, f"--set-json={part}={json.dumps(values)}"))[part]
     assert values["volumes"][0] in pod["volumes"]
     for container in pod["containers"] + pod.get("initContainers", []):
         assert variable in container["env"]
@@ -244,3 +246,17 @@ def test_a_new_reward_function_is_served_by_new_pods_only():
         return service
 
     assert selector("old") != selector("new")
+
+
+def test_only_the_pods_of_a_runs_own_agent_get_its_episodes():
+    def name(*flags):
+        containers = {k: pod["containers"][0] for k, pod in pods(chart(AGENT, *flags)).items()}
+        served = containers["agents"]["args"][0].removeprefix("--name=")
+        assert f"--agent.name={served}" in containers["trainer"]["args"]
+        return served
+
+    assert "agents" not in pods(chart())
+    assert name() == name("--set=agents.autoscaling.maxReplicas=3")
+    assert (
+        len({name(), name("--set=trainer.files.a\\.py=new"), name("--set=agents.image=b:2")}) == 3
+    )

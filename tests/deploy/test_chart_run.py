@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from tests.support.deployment import (
+    TWO_TURNS,
     chart,
     launched,
     logged_steps,
@@ -20,6 +21,7 @@ from tests.support.deployment import (
     write_tiny_run,
 )
 from tests.support.processes import ROOT, Server, vigor_server
+from vigor_agents.settings import Settings as AgentsSettings
 from vigor_allocator.settings import Settings as AllocatorSettings
 from vigor_verifier.settings import Settings as VerifierSettings
 
@@ -77,19 +79,24 @@ def test_the_engines_command_line_follows_the_config(tiny_model, tmp_path):
 
 
 def test_every_variable_is_one_that_its_service_reads():
-    objects = chart()
-    for name, settings in (("allocator", AllocatorSettings), ("verifier", VerifierSettings)):
+    objects = chart("--set=trainer.args={--agent.tools=python}")
+    every = {"allocator": AllocatorSettings, "verifier": VerifierSettings, "agents": AgentsSettings}
+    for name, settings in every.items():
         ours = {key for key in launch_of(objects, name)[1] if key.startswith("VIGOR_")}
         assert ours <= {f"VIGOR_{field.upper()}" for field in settings.model_fields}
 
 
-def test_two_nodes_train_against_two_replicas(tiny_model, tmp_path):
+def test_two_nodes_train_an_agent_against_two_replicas(tiny_model, tmp_path):
     config = write_tiny_run(tmp_path, tiny_model, "nodes", steps=4)
     config.write_text(
         config.read_text().replace("data = {", 'data = {task = {type = "custom", name = "noise"}, ')
         + 'verifier.plugins = ["reward.py:noise"]\ntrainer.device = "cpu"\n'
+        + 'agent = {function = "agent.py:solve", workers = 1}\nlogging.metrics_port = 8713\n'
+        + "batch.prompts = 4\n"
     )
+    (tmp_path / "agent.py").write_text(TWO_TURNS)
     objects = chart(
+        f"--set-file=trainer.files.agent\\.py={tmp_path}/agent.py",
         f"--set-file=trainer.files.reward\\.py={ROOT}/tests/support/noise_reward.py",
         f"--set-file=trainer.config={config}",
         "--set=trainer.nodes=2,verifier.workers=1",
@@ -100,6 +107,7 @@ def test_two_nodes_train_against_two_replicas(tiny_model, tmp_path):
     resolve_locally(*services, f"{job}-0.{pods(objects)['trainer']['subdomain']}")
     prepare(objects, "verifier")
     prepare(objects, "allocator")
+    prepare(objects, "agents")
 
     def server(name, port, *flags, ready_path="/readyz"):
         command, env = launch_of(objects, name)
@@ -111,12 +119,14 @@ def test_two_nodes_train_against_two_replicas(tiny_model, tmp_path):
         stack.enter_context(vigor_server("engine", "--model", tiny_model, port=8000))
         stack.enter_context(server("allocator", 8700))
         second = stack.enter_context(server("allocator", 8710, "--port=8710"))
-        agents = []
+        stack.enter_context(server("agents", 8703))
+        nodes = []
         for node in range(2):
             command, env = launch_of(objects, "trainer", node)
-            agents.append(subprocess.Popen(command, env=os.environ | env, cwd="/srv/shared"))
-            stack.callback(agents[-1].terminate)
-        assert [agent.wait(400) for agent in agents] == [0, 0]
+            nodes.append(subprocess.Popen(command, env=os.environ | env, cwd="/srv/shared"))
+            stack.callback(nodes[-1].terminate)
+        assert [node.wait(400) for node in nodes] == [0, 0]
         key = {"authorization": f"Bearer {env['VIGOR_API_KEY']}"}
         assert httpx.get(f"{second.url}/v1/policy", headers=key).json()["version"] == 4
     assert logged_steps(Path("/srv/shared/runs/nodes")) == [0, 1, 2, 3, 4]
+    assert '"turns": 2.0' in Path("/srv/shared/runs/nodes/metrics.jsonl").read_text()

@@ -4,14 +4,14 @@ from tests.support.deployment import compose
 from tests.support.processes import ROOT
 
 CORE = {"setup", "redis", "verifier", "allocator"}
-FULL = CORE | {"engine", "trainer"}
+FULL = CORE | {"engine", "agents", "trainer"}
 VARIANTS = {
     (): FULL,
     ("sglang",): FULL,
     ("cpu",): FULL,
-    ("services",): FULL - {"trainer"},
-    ("sglang", "services"): FULL - {"trainer"},
-    ("cpu", "services"): FULL - {"trainer"},
+    ("services",): FULL - {"trainer", "agents"},
+    ("sglang", "services"): FULL - {"trainer", "agents"},
+    ("cpu", "services"): FULL - {"trainer", "agents"},
     ("broadcast",): FULL,
     ("judge",): FULL,
     ("own-engines",): CORE,

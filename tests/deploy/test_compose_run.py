@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.deployment import (
     MONITORING,
+    TWO_TURNS,
     compose,
     logged_steps,
     resolve_locally,
@@ -76,7 +77,11 @@ class Project(contextlib.ExitStack):
 @pytest.fixture(scope="module")
 def project(tiny_model, tmp_path_factory):
     with Project(tmp_path_factory.mktemp("data")) as project:
-        write_tiny_run(project.data, tiny_model, "short", steps=2)
+        (project.data / "agent.py").write_text(TWO_TURNS)
+        with write_tiny_run(project.data, tiny_model, "short", steps=2).open("a") as config:
+            config.write('agent = {function = "agent.py:solve", workers = 1}\nbatch.prompts = 4\n')
+            # Here the containers share their ports.
+            config.write("logging.metrics_port = 8713\n")
         with write_tiny_run(project.data, tiny_model, "long", steps=10_000).open("a") as config:
             config.write("engine.context_length = 96\n")
         services = project.services("data/short.toml")
@@ -91,6 +96,7 @@ def project(tiny_model, tmp_path_factory):
 def test_the_trainer_completes_its_steps(project):
     assert logged_steps(Path("/srv/runs/short")) == [0, 1, 2]
     assert Path("/srv/runs/short/model/config.json").exists()
+    assert '"turns": 2.0' in Path("/srv/runs/short/metrics.jsonl").read_text()
     assert "cannot apply" not in project.log("trainer")
 
 
@@ -109,6 +115,8 @@ def test_every_service_has_a_secret_that_nobody_set(project):
 def test_the_next_run_gets_its_own_engine_and_fills_the_dashboard(project):
     services = project.services("data/long.toml")
     project.up("setup", services["setup"])
+    # With no agent, that service runs nothing, and the trainer must not wait for it.
+    assert subprocess.run(services["agents"]["healthcheck"]["test"][1:], timeout=60).returncode == 0
     trainer = project.start("trainer", services["trainer"])
     dashboard = json.loads((MONITORING / "grafana/dashboards/vigor.json").read_text())
     targets = [target for panel in dashboard["panels"] for target in panel["targets"]]

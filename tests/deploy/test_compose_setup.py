@@ -171,7 +171,7 @@ def test_a_running_trainer_restarts_only_if_its_config_has_changed(setup, monkey
     setup(settings="# A comment.")
     assert withdrawn == []
     setup(settings="optimizer.lr = 0.5")
-    assert withdrawn == ["trainer", "verifier"]
+    assert withdrawn == ["trainer", "agents", "verifier"]
 
 
 def test_a_variant_without_a_trainer_stops_the_last_one(setup):
@@ -204,3 +204,12 @@ def test_another_stack_gets_one_engine_that_can_sleep(setup):
 def test_without_engines_no_model_is_needed(setup):
     assert setup("own-engines")[0] == []
     assert "--engine" not in command_of("allocator")
+
+
+def test_the_agents_service_runs_the_configs_agent_or_nothing(setup, tiny_model):
+    setup(settings='agent.tools = ["python"]')
+    urls = "--allocator http://allocator:8700 --verifier http://verifier:8701"
+    assert f"--model {tiny_model} --name agent --tool python {urls}" in command_of("agents")
+    assert "agent" in launched(Path("trainer"))[0]["env"]["VIGOR_PREPARED"].split(",")
+    setup()
+    assert launched(Path("agents")) == []

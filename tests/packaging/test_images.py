@@ -42,6 +42,19 @@ def test_a_service_starts_without_torch(environment, image, probe):
         assert httpx.get(f"{server.url}/openapi.json").json()["info"]["title"] == f"vigor {image}"
 
 
+def test_the_agents_image_serves_an_agent_without_torch(environment, tiny_model):
+    program, arguments = install(environment, "agents")
+    assert environment.has("openai") and not environment.has("torch")
+    port = free_port()
+    flags = ["--model", tiny_model, "--command", "true", "--workers", 1]
+    # It is healthy while it waits for an allocator.
+    flags += ["--allocator", f"http://127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
+    with Server(
+        [program, *arguments, *flags], port, {"VIGOR_PORT": str(port)}, "/healthz"
+    ) as server:
+        assert httpx.get(f"{server.url}/openapi.json").json()["info"]["title"] == "vigor agents"
+
+
 def test_the_trainer_image_serves_a_model_and_has_the_trainer(environment, tiny_model):
     program, arguments = install(environment, "trainer")
     assert "train" in environment.run(f"{program} {' '.join(arguments)}")

@@ -11,6 +11,11 @@ from tests.support.processes import ROOT
 
 CHART = ROOT / "deploy/helm/vigor"
 MONITORING = ROOT / "deploy/monitoring"
+TWO_TURNS = """
+def solve(episode):
+    reply = episode.chat(episode.messages)
+    episode.chat([*episode.messages, reply, {"role": "user", "content": "Sure?"}])
+"""
 
 
 def tool(name):

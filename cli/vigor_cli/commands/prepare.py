@@ -13,7 +13,7 @@ from vigor_trainer.config import load_config
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "what",
-        choices=("compose", "engine", "verifier", "allocator"),
+        choices=("compose", "engine", "verifier", "allocator", "agents"),
         help="all of Compose's services, from the variables of its `setup`; or one pod's",
     )
     parser.add_argument("--config", type=Path, default=os.devnull, help="a pod's TOML file")

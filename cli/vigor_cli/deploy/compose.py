@@ -24,13 +24,16 @@ from vigor_cli.stack.gpus import Placement, check_driver, place, visible_gpus
 from vigor_cli.stack.scripts.launcher import ProcessSpec
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
+from vigor_trainer.config.agent import PYTHON_TOOL
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.engine_checks import PREPARED
 from vigor_trainer.inputs import check_inputs
+from vigor_trainer.rewards import reading_config
 
 # In the order in which they stop: the trainer saves while the others still serve it.
-_SERVICES = ("trainer", "allocator", "verifier", "engine")
+_SERVICES = ("trainer", "agents", "allocator", "verifier", "engine")
 _ROWS_SEARCHED_FOR_CODE = 1000
+_VERIFIER = f"http://verifier:{VERIFIER_PORT}"
 
 Specs = dict[str, list[ProcessSpec]]
 
@@ -57,6 +60,9 @@ def prepare_compose(environment: Mapping[str, str], out: Path) -> None:
         folders["verifier"].spec_of(launches.verifier_launch(config, VERIFIER_PORT))
     ]
     if has_run:
+        specs["agents"] = folders["agents"].agents_specs(
+            config, model, config.allocator.url, [_VERIFIER]
+        )
         specs["trainer"] = [_trainer_spec(run, placement)]
         engines_are_new = not folders["engine"].holds(_with_key(specs["engine"], key))
         config = _with_namespace_of_engines(config, folders["allocator"], engines_are_new)
@@ -104,8 +110,10 @@ def _check_sandbox(config: Config) -> None:
     try:
         os.close(landlock.build_ruleset(os.devnull, native_paths=()))
     except SandboxError as error:
+        if config.agent and PYTHON_TOOL in config.agent.tools:
+            raise VigorError(f"agent.tools has the python tool, but {error}") from None
         for source in config.data.train_sources:
-            reader = SourceReader(source.path, source.config)
+            reader = SourceReader(source.path, reading_config(config, source.config))
             rows = itertools.islice(reader.problems(), _ROWS_SEARCHED_FOR_CODE)
             if any(problem and problem.task.type == "code" for _, _, problem in rows):
                 raise VigorError(f"the data has code tasks, but {error}") from None
@@ -140,13 +148,14 @@ def _allocator_spec(
         config.allocator.model_copy(update={"redis": redis}),
         ALLOCATOR_PORT,
         [f"http://engine:{engine.port}" for engine in engines],
-        [f"http://verifier:{VERIFIER_PORT}"],
+        [_VERIFIER],
     )
     return folders["allocator"].spec_of(launch)
 
 
 def _trainer_spec(run: ComposeConfig, placement: Placement) -> ProcessSpec:
-    env = {PREPARED: "allocator,verifier,judge,engine", **launches.gpu_variables(placement.trainer)}
+    env = {PREPARED: "allocator,verifier,judge,engine,agent"}
+    env |= launches.gpu_variables(placement.trainer)
     digest = hashlib.sha256(run.config.model_dump_json().encode()).hexdigest()
     command = ["vigor", "train", run.path, *run.overrides]
     return ProcessSpec(command, env, stop_s=TRAINER_STOP_S, config_digest=digest)
@@ -158,9 +167,10 @@ def _replace(specs: Specs, folders: Mapping[str, LaunchFolder]) -> None:
     if "trainer" not in specs:
         # Compose leaves an earlier variant's trainer running, and it would take the new pool.
         folders["trainer"].withdraw()
+        folders["agents"].withdraw()
     elif outdated or not folders["trainer"].is_running():
-        # The files of the reward functions may have changed too.
-        outdated |= {"trainer", "verifier"}
+        # The files of the reward functions and the agent may have changed too.
+        outdated |= {"trainer", "verifier", "agents"}
     in_order = [name for name in _SERVICES if name in outdated]
     for name in in_order:
         folders[name].withdraw()

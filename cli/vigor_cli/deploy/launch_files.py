@@ -14,9 +14,10 @@ from vigor_cli.stack.scripts import SCRIPTS
 from vigor_cli.stack.scripts.launcher import ProcessSpec
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
+from vigor_trainer.config.agent import DEFAULT_NAME
 from vigor_trainer.store import files
 
-ALLOCATOR_PORT, VERIFIER_PORT, FIRST_ENGINE_PORT = 8700, 8701, 8000
+ALLOCATOR_PORT, VERIFIER_PORT, AGENTS_PORT, FIRST_ENGINE_PORT = 8700, 8701, 8703, 8000
 TRAINER_STOP_S = 3600
 _LAUNCH_FILE = "launch.json"
 
@@ -71,6 +72,17 @@ class LaunchFolder:
         command[command.index("--host") + 1] = "0.0.0.0"
         return ProcessSpec(command, dict(launch.env), port=launch.port)
 
+    def agents_specs(
+        self, config: Config, model: Path, allocators: list[str], verifiers: list[str]
+    ) -> list[ProcessSpec]:
+        """Empty if the config has no agent to run. `model` is as for `engine_specs`."""
+        if not (config.agent and config.agent.loops):
+            return []
+        config = config.model_copy(deep=True)
+        config.model.name = str(model)
+        launch = launches.agents_launch(config, AGENTS_PORT, DEFAULT_NAME, allocators, verifiers)
+        return [self.spec_of(launch)]
+
     def engine_specs(
         self, config: Config, model: Path, gpus: Iterable[list[str]]
     ) -> list[ProcessSpec]:
@@ -105,7 +117,7 @@ def check_deployable(config: Config, overrides_name: str) -> None:
                 f"the config sets {key}, but {reason}; "
                 f"remove it, or add --{key}=null to {overrides_name}"
             )
-    for section in ("engine", "verifier", "allocator"):
+    for section in ("engine", "verifier", "allocator", *(["agent"] if config.agent else [])):
         flags = {word.partition("=")[0] for word in getattr(config, section).args}
         if fixed := flags & {"--host", "--port"}:
             raise VigorError(f"{section}.args has {min(fixed)}, which this deployment sets itself")

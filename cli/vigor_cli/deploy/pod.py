@@ -22,6 +22,9 @@ def prepare_pod(service: str, config: Config, out: Path) -> None:
         folder.write(folder.engine_specs(config, fetch_model(config.model.name), [gpus]))
     elif service == "verifier":
         folder.write([folder.spec_of(launches.verifier_launch(config, VERIFIER_PORT))])
+    elif service == "agents":
+        # The pod's variables name the allocator and the verifier.
+        folder.write(folder.agents_specs(config, fetch_model(config.model.name), [], []))
     else:
         # The pod's variables name the engines and verifiers.
         launch = launches.allocator_launch(config.allocator, ALLOCATOR_PORT, [], [])

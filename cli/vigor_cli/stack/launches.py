@@ -63,13 +63,14 @@ def allocator_launch(
 def agents_launch(
     config: Config, port: int, name: str, allocators: list[str], verifiers: list[str]
 ) -> Launch:
+    """`name` is for an agent that the config does not name."""
     agent, options = config.agent, config.data.chat_template_kwargs
     assert agent is not None
     settings = {
         "model": config.model.name,
         "trust-remote-code": config.model.trust_remote_code,
         "chat-template-kwargs": json.dumps(options, default=str) if options else None,
-        "name": name,
+        "name": agent.name or name,
         "function": agent.function,
         "environment": agent.environment,
         "command": shlex.join(agent.command) or None,

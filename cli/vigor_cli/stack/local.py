@@ -17,7 +17,7 @@ from vigor_cli.stack.launches import HOST, Launch
 from vigor_cli.stack.processes import Child, ChildProcesses
 from vigor_cli.stack.scripts.launcher import EngineProbe, EngineWatch, key_for_engines
 from vigor_proto import VigorError
-from vigor_trainer.config.agent import PYTHON_TOOL, STARTED_AGENT, AgentConfig
+from vigor_trainer.config.agent import DEFAULT_NAME, PYTHON_TOOL, STARTED_AGENT, AgentConfig
 from vigor_trainer.engine_checks import is_prepared
 from vigor_trainer.loop.stopping import StopRequest
 from vigor_trainer.store.files import writing
@@ -74,7 +74,7 @@ class LocalStack:
         """The service calls the allocator until it answers, so neither waits for the other."""
         # Another command may share a given allocator, with another agent.
         is_shared = config.allocator.url
-        self._agent_name = agent.name or (f"agent-{secrets.token_hex(4)}" if is_shared else "agent")
+        self._agent_name = f"agent-{secrets.token_hex(4)}" if is_shared else DEFAULT_NAME
         may_start_verifier = not is_shared or PYTHON_TOOL in agent.tools
         launch = launches.agents_launch(
             config,

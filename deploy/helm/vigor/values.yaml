@@ -1,6 +1,6 @@
-# Build the three images from deploy/*.Dockerfile, and push them where the cluster can pull them.
+# Build the images from deploy/*.Dockerfile, and push them where the cluster can pull them.
 image:
-  # Goes before vigor-allocator, vigor-verifier and vigor-trainer. End it with a slash.
+  # Goes before vigor-allocator, vigor-verifier, vigor-agents and vigor-trainer. End it with a slash.
   prefix: ""
   # Default: the chart's appVersion.
   tag: ""
@@ -63,6 +63,23 @@ verifier:
   resources:
     requests: {cpu: "4", memory: 4Gi}
     limits: {memory: 12Gi}
+  scheduling: {}
+
+# Only for a config with an [agent]. Give the agent's code in trainer.files, or in the image.
+agents:
+  autoscaling: {minReplicas: 2, maxReplicas: 16, cpuPercent: 70}
+  # Unless the config has agent.workers.
+  workers: 2
+  # In place of vigor-agents, such as one that has the agent's packages.
+  image: ""
+  # Such as gvisor, for tools that the model steers.
+  runtimeClassName: ""
+  args: []
+  env: []
+  volumes: []
+  volumeMounts: []
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
   scheduling: {}
 
 # The engines follow [engine] of trainer.config. The first four values here fill in what that leaves

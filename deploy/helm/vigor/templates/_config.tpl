@@ -59,6 +59,19 @@
 {{ include "vigor.agreed" (list . "judge" "url" "verifier.judge.url" .Values.verifier.judge.url "") }}
 {{- end }}
 
+{{/* Empty unless the config has an agent to run. */}}
+{{- define "vigor.hasAgent" -}}
+{{- range list "function" "tools" "environment" "command" -}}
+  {{- if include "vigor.setting" (list $ "agent" .) }}true{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{/* It changes with the agent, so that an old pod takes no episode of the run after an upgrade. */}}
+{{- define "vigor.agentName" -}}
+{{- $agent := list (include "vigor.configLabel" (list . "agents")) .Values.image (pick .Values.agents "image" "args" "env") -}}
+{{ include "vigor.setting" (list . "agent" "name") | default (print "agent-" (toJson $agent | sha256sum | trunc 8)) }}
+{{- end }}
+
 {{/* The overrides that every reader of the config gets, as a YAML list. */}}
 {{- define "vigor.overrides" -}}
 {{- if .Values.trainer.enabled }}
@@ -121,6 +134,7 @@ Takes (list ROOT COMPONENT).
 {{- $read := get (dict
   "engine" (list (pick $config "engine" "model") (dig "trainer" "lora" "" $config))
   "verifier" (list (pick $config "verifier" "rewards" "judge") $values.trainer.files)
+  "agents" (list (pick $config "agent" "model" "data") $values.trainer.files)
   "allocator" (pick $config "allocator")
 ) (last .) -}}
 vigor/config: {{ list $read (include "vigor.overrides" (first .)) | toJson | sha256sum | trunc 8 | quote }}

@@ -2,8 +2,9 @@
 {{- $monitors := .Values.networkPolicy.monitors | default list }}
 {{- /* Who may connect to each component: other components, and then peers from the values. */}}
 {{- $callers := dict
-  "allocator" (list (list "trainer") (concat (.Values.networkPolicy.clients | default list) $monitors))
-  "verifier" (list (list "allocator") $monitors)
+  "allocator" (list (list "trainer" "agents") (concat (.Values.networkPolicy.clients | default list) $monitors))
+  "verifier" (list (list "allocator" "agents") $monitors)
+  "agents" (list (list "agents") $monitors)
   "engine" (list (list "allocator" "trainer") list)
   "redis" (list (list "allocator") list)
   "trainer" (list (list "trainer" "engine") list)

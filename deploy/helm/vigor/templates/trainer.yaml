@@ -6,6 +6,8 @@
 {{- $name := include "vigor.name" $trainer }}
 {{- /* A Job cannot be changed, so an upgrade that touches it starts another, which resumes. */}}
 {{- $inputs := list .Values.trainer (include "vigor.overrides" .) (empty (include "vigor.engineReplicas" .)) .Values.image .Values.secret .Values.sharedVolume.existingClaim .Chart.Version .Chart.AppVersion }}
+{{- $agent := ternary "" (include "vigor.agentName" .) (empty (include "vigor.hasAgent" .)) }}
+{{- with $agent }}{{ $inputs = append $inputs . }}{{ end }}
 {{- $job := printf "%s-%s" $name (toJson $inputs | sha256sum | trunc 8) }}
 apiVersion: v1
 kind: ConfigMap
@@ -73,6 +75,9 @@ spec:
             - --logging.metrics_port={{ $metricsPort }}
             # Without a GPU it must fail, and not train on the CPU.
             - --trainer.device={{ ternary "cpu" "cuda" (eq (include "vigor.setting" (list . "trainer" "device")) "cpu") }}
+            {{- with $agent }}
+            - {{ print "--agent.name=" . | quote }}
+            {{- end }}
             {{- include "vigor.overrides" . | trim | nindent 12 }}
           env:
             - name: VIGOR_PREPARED

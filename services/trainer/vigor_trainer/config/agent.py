@@ -13,6 +13,7 @@ from vigor_trainer.config.services import Strings
 
 STARTED_AGENT = "VIGOR_STARTED_AGENT"
 """In this variable, a command tells its ranks the name of the agents service that it started."""
+DEFAULT_NAME = "agent"
 PYTHON_TOOL = "python"
 OPENENV_SCHEMES = ("ws://", "wss://")
 _LOOPS = ("function", "tools", "environment", "command")
@@ -80,7 +81,7 @@ class AgentConfig(EpisodeLimits):
         return EpisodeLimits(**self.model_dump(include=set(EpisodeLimits.model_fields)))
 
     def for_row(self, row: Any) -> AgentRef:
-        name = self.name or os.environ.get(STARTED_AGENT) or "agent"
+        name = self.name or os.environ.get(STARTED_AGENT) or DEFAULT_NAME
         return AgentRef(name=name, data=row, side_effects=self.side_effects)
 
     @model_validator(mode="after")
