@@ -139,7 +139,7 @@ def _part_means(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
     for first in map(_first_round, groups):
         for name in dict.fromkeys(name for rollout in first for name in rollout.rewards):
             means[name].append(fmean(r.rewards[name] for r in first if name in r.rewards))
-    return {name: fmean(each) for name, each in means.items()}
+    return {name: fmean(each) for name, each in sorted(means.items())}
 
 
 def _correctness_if_shaped(rollouts: Sequence[Rollout]) -> Line:
