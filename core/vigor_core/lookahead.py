@@ -74,7 +74,8 @@ class Lookahead:
             self._lengths(),
             _HURRIED_WASTE * progress**3,
         )
-        return np.minimum(self._started, guesses.max(axis=0))
+        possible: Ints = guesses.max(axis=0)
+        return np.minimum(self._started, possible)
 
     def _lengths(self) -> Floats:
         """Each prompt's mean so far. One whose rollouts are all still running counts as longest."""

@@ -89,6 +89,8 @@ class Training:
             if is_evaluated:
                 self._start_evaluation()
             if saving := self._progress == 1 or self.checkpointer.is_due():
+                if self._progress < 1:  # The engines need not wait for the checkpoint.
+                    self._submit_batches(self.position.step + 1)
                 self.display.doing("saving a checkpoint")
                 with clock("checkpoint"):
                     self.checkpointer.stage()
