@@ -1,6 +1,7 @@
 """Picks the subcommand, imports that one alone, and turns a failure into one message."""
 
 import argparse
+import gc
 import io
 import os
 import re
@@ -20,13 +21,15 @@ COMMANDS = {
     "verify": "grade a file of completions",
     "fetch": "download a model ahead of a run",
     "prepare": "write what the containers of Compose or the chart run",
-    "serve": "start one service: allocator, verifier or engine",
+    "serve": "start one service: allocator, verifier, agents or engine",
 }
 _OVERRIDE = re.compile(r"--[\w-]+\.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     chosen = _top_parser().parse_args(argv)
+    # At the default of 700, collections take an eighth of the time that the imports do.
+    gc.set_threshold(50_000)
     # Imported late, so that `vigor --help` does not wait for pydantic.
     from vigor_proto.errors import VigorError
 
