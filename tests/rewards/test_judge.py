@@ -1,5 +1,6 @@
 """The judge, through a real verifier and a mock of its server."""
 
+import json
 import re
 import time
 import uuid
@@ -22,6 +23,11 @@ def judged(*completions, **item):
     """Each has a rubric of its own, so that no test meets another's cached opinions."""
     task = {"type": "judge", "rubric": f"Is it polite? {uuid.uuid4()}", "reference": "a model"}
     return {"task": task, "completions": completions, **item}
+
+
+def cut_off(text):
+    choice = {"message": {"content": text}, "finish_reason": "length"}
+    return 200, json.dumps({"choices": [choice]}), {}
 
 
 @pytest.fixture
@@ -88,6 +94,7 @@ def test_retry_after_is_seconds_or_a_date():
         ((401, "bad key sk-1", {}), "setup", "bad key ***", 1),
         ((400, "the context is too long", {}), "function", "too long", 1),
         ("Quite polite, I think.", "function", "Quite polite", 2),
+        (cut_off(f"Perhaps {opinion(1)}. But wait"), "function", "cut off", 2),
         (opinion(7), "function", "its score is 7", 2),
     ],
 )

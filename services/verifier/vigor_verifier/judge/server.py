@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry, Counter
 from vigor_proto.errors import first_line
 from vigor_proto.limits import CLIENT_KEEP_ALIVE_S
 from vigor_verifier.judge.messages import Messages
-from vigor_verifier.judge.opinion import RESPONSE_FORMAT
+from vigor_verifier.judge.opinion import RESPONSE_FORMAT, UnreadableOpinion
 from vigor_verifier.judge.settings import JudgeSettings
 
 # An outage is reported after a few seconds, since the verifier's caller asks again anyway.
@@ -139,12 +139,17 @@ class JudgeServer:
 
     def _text_in(self, body: bytes) -> str:
         try:
-            text = json.loads(body)["choices"][0]["message"].get("content")
+            choice = json.loads(body)["choices"][0]
+            content = choice["message"].get("content")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             # Some gateways report an outage with the status 200.
             raise _TryAgain(f"its answer is not a chat completion: {body[:200]!r}") from None
         self._has_answered = True
-        return text if isinstance(text, str) else ""
+        text = content if isinstance(content, str) else ""
+        # A score in unfinished reasoning is only a draft, and no tag may mark it as reasoning.
+        if choice.get("finish_reason") == "length" and not text.lstrip().startswith("{"):
+            raise UnreadableOpinion("it was cut off; raise max_tokens in the judge's options")
+        return text
 
 
 def _proxy_for(url: str) -> str | None:
