@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from vigor_allocator.concurrency import race
+from vigor_allocator.episodes.turn_ids import blob_of_turn, read_turn
 from vigor_allocator.journal import records
-from vigor_allocator.journal.episodes import agent_key, episode_name, turn_blob
+from vigor_allocator.journal.episodes import agent_key, episode_name
 from vigor_allocator.journal.records import StoredResult, StoredTurn
 from vigor_allocator.journal.recovery import PromptState, follow
 from vigor_allocator.journal.store import Journal, JournalUnavailable, Lease
@@ -75,16 +76,17 @@ class Episodes:
     def _result(self, prompt: int, index: int) -> "asyncio.Future[bytes]":
         return self._results.setdefault((prompt, index), asyncio.Future())
 
-    async def _turns(self, name: str, result: EpisodeResult) -> list[StoredTurn]:
-        names = [turn_blob(name, turn_id) for turn_id in result.turns]
+    async def _turns(self, name: str, result: EpisodeResult) -> list[tuple[StoredTurn, Trajectory]]:
+        names = [blob_of_turn(name, turn_id) for turn_id in result.turns]
         while True:
             with contextlib.suppress(JournalUnavailable):
                 blobs = await self._journal.blobs(self._lease.id, self._lease.attempt, names)
                 break
             await asyncio.sleep(_RETRY_S)
-        if not blobs or None in blobs:
+        turns = [turn for turn in map(read_turn, result.turns, blobs) if turn]
+        if not turns or len(turns) < len(names):
             raise PromptError("the episode's result names no turn, or one that was never generated")
-        return [records.decode(blob, type=StoredTurn) for blob in blobs if blob]
+        return turns
 
     async def _read_results(self) -> None:
         async for entry in follow(self._journal, self._lease, "results"):
@@ -111,14 +113,14 @@ class Episodes:
                 )
 
 
-def _joined(result: EpisodeResult, stored: Sequence[StoredTurn]) -> Trajectory:
+def _joined(result: EpisodeResult, stored: Sequence[tuple[StoredTurn, Trajectory]]) -> Trajectory:
     places: dict[str | None, int | None] = {None: None}
     spans, turns = list[Span](), list[Turn]()
-    for turn_id, turn in zip(result.turns, stored, strict=True):
+    for turn_id, (turn, reply) in zip(result.turns, stored, strict=True):
         if turn_id in places or turn.parent not in places:
             raise PromptError("the episode's result names a turn twice, or before its parent")
         places[turn_id] = len(turns)
-        context, reply = array("i", turn.context), records.decode_trajectory(turn.reply)
+        context = array("i", turn.context)
         spans += [Span(context, array("f", bytes(len(turn.context))), None), *reply.spans]
         turns.append(
             Turn(

@@ -1,13 +1,13 @@
 """Generates an episode's turns, on whichever replica is asked."""
 
-import hashlib
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vigor_allocator.episodes.turn_ids import blob_of_turn, id_of_turn, read_turn, turn_key
 from vigor_allocator.journal import records
-from vigor_allocator.journal.episodes import EpisodeAttempt, slot_of, turn_blob
+from vigor_allocator.journal.episodes import EpisodeAttempt, slot_of
 from vigor_allocator.journal.records import StoredPrompt, StoredTask, StoredTurn
 from vigor_allocator.journal.store import BatchGone, Journal
 from vigor_allocator.pool.link import Link
@@ -75,22 +75,23 @@ class Turns:
     async def take(self, episode: EpisodeAttempt, asked: TurnRequest) -> TurnReply:
         """Returns once the turn is journalled. Raises `AttemptLost` and `PromptError`."""
         context = records.pack_tokens(asked.context_ids)
-        turn_id = _turn_id(asked, context)
-        stored, is_guess, stored_bytes = await self._journal.find_turn(episode, turn_id)
+        key = turn_key(asked, context)
+        stored, is_guess, stored_bytes = await self._journal.find_turn(episode, key)
         branch = await self._branch(episode, asked.parent)
         token_ids, home = branch.token_ids + array("i", context), branch.home
         if stored is None:
             batch = await self.batch(episode)
             _require_room(batch.settings, stored_bytes + len(context))
             reply, home = await self._generate(
-                episode, batch, asked, turn_id, _Branch(token_ids, home), is_guess=is_guess
+                episode, batch, asked, key, _Branch(token_ids, home), is_guess=is_guess
             )
             blob = records.encode_trajectory(reply.model_copy(update={"text": ""}))
             turn = records.encode(StoredTurn(asked.parent, context, blob))
-            stored = await self._journal.put_turn(episode, turn_id, turn)
+            stored = await self._journal.put_turn(episode, key, turn)
         if stored is not None:
             reply = records.decode_trajectory(records.decode(stored, type=StoredTurn).reply)
         token_ids.extend(reply.token_ids)
+        turn_id = id_of_turn(key, reply)
         self._remember(episode, turn_id, _Branch(token_ids, home))
         return TurnReply.model_construct(
             id=turn_id, token_ids=reply.token_ids, finish_reason=reply.finish_reason
@@ -101,7 +102,7 @@ class Turns:
         episode: EpisodeAttempt,
         batch: BatchView,
         asked: TurnRequest,
-        turn_id: str,
+        key: str,
         context: _Branch,
         *,
         is_guess: bool,
@@ -125,7 +126,7 @@ class Turns:
         prepared.home = context.home
         prepared.max_tokens = min(prepared.max_tokens, asked.max_tokens or prepared.max_tokens)
         # By its whole context, so that no turn depends on the order of parallel calls.
-        seed = slot_seed(settings.seed, settings.step, f"{prompt_id}/{index}/{turn_id}", 0)
+        seed = slot_seed(settings.seed, settings.step, f"{prompt_id}/{index}/{key}", 0)
         return await session.generate(prepared, seed, Priority(needed=not is_guess)), prepared.home
 
     async def _branch(self, episode: EpisodeAttempt, turn_id: str | None) -> _Branch:
@@ -135,13 +136,12 @@ class Turns:
             return cached
         parts = []
         while turn_id is not None:
-            name = turn_blob(episode.name, turn_id)
+            name = blob_of_turn(episode.name, turn_id)
             (blob,) = await self._journal.blobs(episode.batch_id, episode.batch_attempt, [name])
-            if blob is None:
+            if (found := read_turn(turn_id, blob)) is None:
                 raise PromptError(f"parent: the episode has no turn {turn_id!r}")
-            turn = records.decode(blob, type=StoredTurn)
-            sampled = records.decode_trajectory(turn.reply).token_ids
-            parts += [records.pack_tokens(sampled), turn.context]
+            turn, reply = found
+            parts += [records.pack_tokens(reply.token_ids), turn.context]
             turn_id = turn.parent
         return _Branch(array("i", b"".join(reversed(parts))), None)
 
@@ -160,12 +160,7 @@ class Turns:
 
 
 def _key(episode: EpisodeAttempt, turn_id: str) -> tuple[str, str]:
-    return episode.batch_attempt, turn_blob(episode.name, turn_id)
-
-
-def _turn_id(asked: TurnRequest, context: bytes) -> str:
-    how = [asked.parent, asked.repeat, asked.max_tokens, asked.stop, asked.stop_token_ids]
-    return hashlib.sha256(records.encode([context, *how])).hexdigest()[:24]
+    return episode.batch_attempt, f"{episode.name}:{turn_id}"
 
 
 def _require_room(settings: BatchSettings, size: int) -> None:
