@@ -1,9 +1,11 @@
 """Messages to tokens and back, on the chat templates of real model families."""
 
+import asyncio
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +15,7 @@ from tests.support.scripted_allocator import tool_call, tool_tokenizer
 from vigor_agents.chat.messages import ChatMessage, ChatRequest
 from vigor_agents.chat.model import ChatModel
 from vigor_agents.errors import Refusal
+from vigor_agents.gateway.openai_responses import ResponsesRequest
 from vigor_agents.loops.spec import AgentSpec, load_agent
 from vigor_agents.play import Play
 from vigor_proto import VigorError
@@ -44,17 +47,18 @@ def model():
 class Chat:
     """An episode whose sampled texts are given."""
 
-    def __init__(self, model, *, keep_reasoning=True):
+    def __init__(self, model, *, keep_reasoning=True, **given):
+        limits = EpisodeLimits(**given)
         assignment = Assignment(
-            id="e", attempt=0, seed=0, messages=[], data=0, limits=EpisodeLimits(), needs_reward=0
+            id="e", attempt=0, seed=0, messages=[], data=0, limits=limits, needs_reward=0
         )
-        self._play = Play(assignment, model, self._generate, keep_reasoning=keep_reasoning)
+        self.play = Play(assignment, model, self._generate, keep_reasoning=keep_reasoning)
         self._renderer, self.sequences = model.renderer, []
 
     async def ask(self, sampled, messages, tools=(), **options):
         self._sampled, request = sampled, ChatRequest(messages, list(tools), **options)
-        call = self._play.call(request, is_retry=False, idempotency_key=None)
-        return (await self._play.reply(call, request)).message
+        call = self.play.call(request, is_retry=False, idempotency_key=None)
+        return (await self.play.reply(call, request)).message
 
     async def _generate(self, _, turn):
         self.is_root = turn.parent is None
@@ -121,7 +125,13 @@ async def test_a_template_that_drops_tools_is_refused():
 
 @pytest.mark.parametrize(
     "sampled",
-    ['<tool_call>{"name": "f", "argu', "<tool_call>[1]</tool_call>", tool_call(5, n=3)],
+    [
+        '<tool_call>{"name": "f", "argu',
+        "<tool_call>[1]</tool_call>",
+        tool_call(5, n=3),
+        tool_call("f", n="\ud83d"),
+        tool_call("f", n=float("nan")),
+    ],
 )
 async def test_a_call_that_cannot_be_read_is_text(model, sampled):
     assert await Chat(model).ask(sampled, [HI], TOOLS) == ChatMessage("assistant", sampled)
@@ -157,6 +167,49 @@ async def test_a_prefill_and_a_stop_string_still_lead_on_to_the_next_turn(model)
     assert reply.content == "1, 2"
     await chat.ask("", [HI, ChatMessage("assistant", "[1, 2]"), GO])
     assert not chat.is_root and "assistant\n[1, 2]</s>\n<s>user\nGo" in chat.context
+
+
+async def test_equal_requests_that_arrive_together_are_two_samples(model):
+    chat = Chat(model)
+    await chat.ask("a", [HI])
+    request = ChatRequest([GO], [])
+    calls = [chat.play.call(request, is_retry=False, idempotency_key=None) for _ in range(2)]
+    first, second = [await chat.play.reply(call, request) for call in calls]
+    assert first.id != second.id
+
+
+async def test_no_turn_starts_after_the_timeout(model):
+    chat = Chat(model, timeout_s=0.001)
+    await chat.ask("a", [HI])
+    chat.play.clock.start()
+    await asyncio.wait_for(chat.play.must_stop.wait(), 60)
+    with pytest.raises(Refusal, match="timeout_s"):
+        await chat.ask("b", [GO])
+    result = await chat.play.result(None)
+    assert (result.end, result.text) == ("timeout", "a")
+
+
+async def test_a_huge_text_is_refused_before_all_of_it_is_tokenized(model, monkeypatch):
+    lengths, encode = [], model.renderer.encode
+    monkeypatch.setattr(model.renderer, "encode", lambda t: lengths.append(len(t)) or encode(t))
+    with pytest.raises(Refusal, match="max_tokens"):
+        await Chat(model, max_tokens=50_000).ask("", [ChatMessage("tool", "x " * 10**6)])
+    assert sum(lengths) < 100_000
+    assert not model.renderer.is_surely_longer("<think>" * 1000, 1000)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"previous_response_id": "resp_1"}, "send the whole history"),
+        ({"input": [{"type": "item_reference"}]}, "'item_reference'"),
+        ({"tools": [{"type": "web_search"}]}, "only function tools"),
+        ({"text": {"format": {"type": "json_schema"}}}, "would constrain sampling"),
+    ],
+)
+def test_responses_refuses_what_it_would_otherwise_drop(fields, cause):
+    with pytest.raises(Refusal, match=cause):
+        msgspec.convert({"input": "Hi"} | fields, ResponsesRequest).request()
 
 
 def untyped(x):

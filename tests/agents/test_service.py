@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sys
+import time
 
 import httpx
 import psutil
@@ -40,7 +41,7 @@ def said(text):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("agent", ["openai_tools", "anthropic_tools"])
+@pytest.mark.parametrize("agent", ["openai_tools", "openai_responses", "anthropic_tools"])
 def test_unmodified_clients_call_tools_and_history_is_only_appended_to(play, agent, stream):
     calls = tool_call("weather", city="Oslo", days=2) + tool_call("weather", city="Rome", days=2)
     episode = play(agent, [f"<think>Hm.</think>{calls}</s>", "Wet.</s>"], stream=stream)
@@ -154,6 +155,17 @@ def test_a_limit_ends_an_episode_that_is_still_graded(play, replies, limits, end
     assert result["finish_reason"] == "length"
 
 
+def test_an_agent_that_compacts_an_overflowing_history_is_not_cut_off(play):
+    result = play("compacts", ["a</s>", 413, "b</s>"]).result()
+    assert (result["end"], result["finish_reason"], result["text"]) == ("done", "stop", "b")
+
+
+def test_leases_are_not_renewed_at_every_claim(play, allocator):
+    began, before = time.monotonic(), allocator.renewals
+    play("scripted", [(1, "a</s>")], requests=[{"messages": [user("Hi")]}]).result()
+    assert allocator.renewals - before <= 2 + 2 * (time.monotonic() - began)
+
+
 @pytest.mark.parametrize("agent", ["spins", "sleeps"])
 def test_an_agent_that_stalls_is_stopped_and_graded(play, agent, tmp_path):
     result = play(agent, [], {"timeout_s": 1}, stopped=str(tmp_path / "stopped")).result()
@@ -251,6 +263,7 @@ exec(row["then"])
         ("print(42)", {}, {"reward": None, "text": "42"}),
         ("sys.exit('no')", {}, {"error": "the agent's program ended with status 1\nno"}),
         ("sys.exit(75)", {}, {"retry": True}),
+        ("os.kill(os.getpid(), 9)", {}, {"retry": True}),
         ("import time; time.sleep(600)", {"timeout_s": 4}, {"end": "timeout"}),
     ],
 )

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from vigor_agents import EpisodeOver
 from vigor_agents.loops.spec import AgentSpec, load_agent
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {}}}
@@ -47,6 +48,27 @@ async def openai_tools(episode):
             city = json.loads(call.function.arguments)["city"]
             call.function.arguments = json.dumps({"days": 2, "city": city}, indent=1)
             messages.append({"role": "tool", "tool_call_id": call.id, "content": f"{city}: rain"})
+
+
+def openai_responses(episode):
+    from openai.types.responses import Response
+
+    client, items = _openai(episode), episode.messages
+    while True:
+        asked = {"model": episode.model, "input": items, "tools": [{"type": "function", **WEATHER}]}
+        if episode.data["stream"]:
+            with client.responses.stream(**asked, instructions="Be brief.") as stream:
+                reply = stream.get_final_response()
+        else:
+            reply = Response.model_validate(client.responses.create(**asked).to_dict())
+        if not (calls := [item for item in reply.output if item.type == "function_call"]):
+            return reply.output_text
+        items += reply.output
+        for call in calls:
+            result = f"{json.loads(call.arguments)['city']}: rain"
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": result}
+            )
 
 
 def anthropic_tools(episode):
@@ -114,6 +136,12 @@ def takes_turns(episode):
             messages.append(user(f"The tool's result number {turn}."))
         messages.append(episode.chat(messages))
     return float(messages[-1]["content"].endswith("{42}"))
+
+
+def compacts(episode):
+    with contextlib.suppress(EpisodeOver):
+        endless(episode)
+    return episode.chat([user("Summary")])["content"]
 
 
 def swallows_errors(episode):

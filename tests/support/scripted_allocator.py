@@ -58,6 +58,7 @@ class ScriptedEpisode:
 class ScriptedAllocator:
     def __init__(self, tokenizer):
         self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self.renewals = 0
         self._tokenizer = tokenizer
         self._episodes, self._waiting, self._numbers = {}, {}, itertools.count()
         app = web.Application(client_max_size=2**26)
@@ -92,6 +93,7 @@ class ScriptedAllocator:
 
     async def _claim(self, request):
         claim = await request.json()
+        self.renewals += bool(claim["held"])
         waiting = self._waiting.setdefault(claim["agent"], [])
         if not waiting:
             await asyncio.sleep(0.05)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from urllib.parse import quote
 
@@ -30,6 +31,8 @@ from vigor_proto.episodes import (
 _log = logging.getLogger(__name__)
 _CLAIM_WAIT_S = 1.0
 _CLAIM_SILENCE_S = 5.0
+# A full replica claims as each episode ends, and a renewal costs the journal time for all it holds.
+_RENEW_EVERY_S = 0.5
 _CLAIMED_AT_ONCE = 64  # So that a batch is spread over the replicas.
 
 
@@ -47,6 +50,7 @@ class Claims:
         self._workers = Workers(settings.agent(), settings.workers, settings.frozen_s)
         self._held: dict[Attempt, asyncio.Task[None]] = {}
         self._has_room = asyncio.Event()
+        self._renew_at = 0.0
         running = Gauge("vigor_agents_running", "Episodes being played.", registry=registry)
         running.set_function(lambda: len(self._held))
         self._ended = Counter(
@@ -83,17 +87,21 @@ class Claims:
                     )
 
     async def _claim(self, free: int) -> ClaimReply | None:
+        now = time.monotonic()
+        is_renewal = now >= self._renew_at
         claim = Claim(
             agent=self._settings.name,
             tokenizer=self._model.sample,
             free=free,
-            held=list(self._held),
+            held=list(self._held) if is_renewal else [],
             wait_s=_CLAIM_WAIT_S if free else 0,
         )
         try:
             body = claim.model_dump_json().encode()
             reply = await self._allocator.try_post("/v1/episodes/claim", body, _CLAIM_SILENCE_S)
             self.why_unready = self._allocator.failure if reply is None else None
+            if is_renewal and reply is not None:
+                self._renew_at = now + _RENEW_EVERY_S
             return None if reply is None else ClaimReply.model_validate(reply)
         except (Rejected, ValueError) as error:
             if (cause := f"the allocator gives out no episodes: {error}") != self.why_unready:

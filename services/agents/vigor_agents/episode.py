@@ -3,7 +3,7 @@
 import contextlib
 import json
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -46,13 +46,20 @@ class Episode:
         url = urlsplit(self.base_url)
         headers = {"authorization": f"Bearer {self.api_key}", "content-type": "application/json"}
         # httpx takes longer to make a client than the service takes for ten turns.
-        with contextlib.closing(HTTPConnection(url.netloc, timeout=_SILENCE_S)) as connection:
+        connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        with contextlib.closing(connect(url.netloc, timeout=_SILENCE_S)) as connection:
             try:
                 connection.request("POST", url.path + path, json.dumps(body).encode(), headers)
-                reply = json.load(connection.getresponse())
+                response = connection.getresponse()
+                content = response.read()
             except (OSError, HTTPException) as error:
                 raise ConnectionError(f"the agents service did not answer: {error!r}") from None
+        if response.status >= 500:
+            raise ConnectionError(f"the agents service answered {response.status}")
+        reply = json.loads(content)
         if error_body := reply.get("error"):
             kind = EpisodeOver if error_body["code"] in _OVER else ValueError
             raise kind(error_body["message"])
+        if response.status != 200:
+            raise ValueError(reply["detail"])
         return reply

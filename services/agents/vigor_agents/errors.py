@@ -1,6 +1,18 @@
 """Errors that an agent is told of, and those that must never become its reward."""
 
+import errno
+import socket
+
 from vigor_proto.errors import VigorError
+
+_OUTAGE_ERRNOS = (
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+    errno.EHOSTUNREACH,
+    errno.EMFILE,
+    errno.ENFILE,
+    socket.EAI_AGAIN,
+)
 
 
 class Refusal(VigorError):
@@ -13,10 +25,12 @@ class Refusal(VigorError):
 
 
 def is_outage(error: BaseException) -> bool:
-    """Client libraries wrap the `ConnectionError` that they met in errors of their own."""
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
-        seen.append(cause)
-        cause = cause.__cause__ or cause.__context__
-    return any(isinstance(each, ConnectionError) for each in seen)
+    """Client libraries and task groups wrap the error that they met in errors of their own."""
+    errors = [error]
+    for each in errors:
+        if isinstance(each, ConnectionError) or getattr(each, "errno", None) in _OUTAGE_ERRNOS:
+            return True
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        inner = (each.__cause__ or each.__context__, *members)
+        errors.extend(cause for cause in inner if cause is not None and cause not in errors)
+    return False

@@ -26,8 +26,6 @@ Generate = Callable[[Assignment, TurnRequest], Awaitable[TurnReply]]
 _log = logging.getLogger(__name__)
 # A reply that an agent dropped sooner than this was not given up for being slow.
 _SLOW_S = 0.25
-# No tokenizer packs more, so a longer text is refused without being tokenized.
-_MOST_CHARACTERS_A_TOKEN = 64
 _LIMITS = {
     "max_turns": "the episode has used its max_turns",
     "max_tokens": "the episode has reached its max_tokens, or the model's maximum context length",
@@ -51,6 +49,7 @@ class Call:
     sampling: "asyncio.Task[PastTurn]"
     started: float = field(default_factory=time.monotonic)
     waiting: int = 0
+    """Its requests that have not been answered or given up."""
     is_delivered: bool = False
     longest_wait_s: float = 0
 
@@ -76,12 +75,25 @@ class Play:
         self._last_reply: ChatReply | None = None
         self._tokens = 0
         self._end: EpisodeEnd = "done"
+        self._is_at_limit = False
+        """No turn has started since the latest refusal for a limit."""
         self._error: str | None = None
 
     def call(self, request: ChatRequest, *, is_retry: bool, idempotency_key: str | None) -> Call:
-        """Starts the request's turn, unless it repeats one. Raises `Refusal`."""
-        if known := self._by_idempotency_key.get(idempotency_key or ""):
-            return known
+        """Starts the request's turn, unless it repeats one. `reply` must follow.
+
+        Raises `Refusal`.
+        """
+        if self.must_stop.is_set():
+            raise Refusal(self._error or _LIMITS["timeout"], "episode_over")
+        call = self._by_idempotency_key.get(idempotency_key or "") or self._call(request, is_retry)
+        if idempotency_key:
+            self._by_idempotency_key[idempotency_key] = call
+        # Counted at once, or an equal request made in parallel would take it for a dropped one.
+        call.waiting += 1
+        return call
+
+    def _call(self, request: ChatRequest, is_retry: bool) -> Call:
         parent, context_ids = self._context(request)
         parent_id = parent.reply.id if parent else None
         packed = array("i", context_ids).tobytes()
@@ -104,13 +116,10 @@ class Play:
         call.sampling.add_done_callback(lambda task: task.cancelled() or task.exception())
         self._calls.append(call)
         self._samples[context] = [*samples, call]
-        if idempotency_key:
-            self._by_idempotency_key[idempotency_key] = call
         return call
 
     async def reply(self, call: Call, request: ChatRequest) -> ChatReply:
         """Cancelling this leaves the turn running, for a retry. Raises `Refusal`."""
-        call.waiting += 1
         try:
             with self.clock.paused():
                 if self._last_reply is None:
@@ -136,6 +145,8 @@ class Play:
             await asyncio.wait([call.sampling for call in abandoned])
             cause = "the agent stopped waiting for the model; raise its client's timeout"
             return result.model_copy(update={"error": cause, "retry": True})
+        if self._end == "max_tokens" and not self._is_at_limit and ended and not ended.error:
+            self._end = "done"  # It shortened a history that was too long, and went on to its end.
         if error := self._why_no_reward(ended):
             is_outage = not self._error and (ended is None or ended.is_outage)
             return result.model_copy(update={"error": error[-8192:], "retry": is_outage})
@@ -172,8 +183,8 @@ class Play:
         if request.tools and (cause := self.model.parser.why_no_tools):
             raise self.fail(f"the model cannot be given tools: {cause}")
         parent, added = self._history.parent_of(request)
-        characters = sum(len(message.content) for message in added)
-        if characters > _MOST_CHARACTERS_A_TOKEN * self.assignment.limits.max_tokens:
+        new_text = "".join(message.content for message in added)
+        if renderer.is_surely_longer(new_text, self.assignment.limits.max_tokens):
             raise self._limit("max_tokens")
         if parent is None:
             return None, renderer.root(request)
@@ -191,6 +202,7 @@ class Play:
         if self._tokens + context_tokens >= limits.max_tokens:
             raise self._limit("max_tokens")
         self._tokens += context_tokens
+        self._is_at_limit = False
 
     async def _sample(
         self, request: ChatRequest, parent: PastTurn | None, turn: TurnRequest
@@ -201,6 +213,7 @@ class Play:
             return self.model.read(request, parent, turn.context_ids, sampled)
         except Rejected as rejection:
             if rejection.status == 413:
+                self._tokens -= len(turn.context_ids)
                 raise self._limit("max_tokens") from None
             self.is_lost = rejection.status in (404, 409, 410)
             raise self.fail(f"the allocator refused a turn: {rejection}") from None
@@ -214,7 +227,9 @@ class Play:
         return waited_s > _SLOW_S
 
     def _limit(self, end: EpisodeEnd) -> Refusal:
-        self._end = end
+        self._is_at_limit = True
+        if self._end != "timeout":
+            self._end = end
         return Refusal(_LIMITS[end], end)
 
     def _expire(self) -> None:

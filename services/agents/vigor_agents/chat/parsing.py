@@ -1,6 +1,7 @@
 """Splits a sampled reply into reasoning, text and tool calls, with transformers' parser."""
 
 import hashlib
+import json
 import re
 from os.path import commonprefix
 from typing import Any
@@ -107,6 +108,8 @@ def _call(parsed: dict[str, Any], turn_id: str, number: int) -> ToolCall:
     name, arguments = parsed["function"]["name"], parsed["function"].get("arguments") or {}
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise TypeError("not a tool call")
+    # Python reads NaN and half a surrogate pair, which no reply can carry. This raises on them.
+    json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
     # The same in a replay, since templates may write it. Mistral's demands nine characters.
     call_id = hashlib.sha256(f"{turn_id}/{number}".encode()).hexdigest()[:9]
     return ToolCall(call_id, name, arguments)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,6 +15,8 @@ from vigor_agents.errors import Refusal
 # Stands for an earlier reply. What the template writes after it is what must be appended.
 _MARK = "Zq7mark7"
 _QUESTION = ChatMessage("user", "Ready?")
+_MOST_CHARACTERS_A_TOKEN = 64
+_PIECE_CHARACTERS, _TOKENS_ADDED_BY_A_CUT = 2**16, 16
 
 
 class Renderer:
@@ -32,6 +35,16 @@ class Renderer:
 
     def encode(self, text: str) -> list[int]:
         return self._control.encode(text)
+
+    def is_surely_longer(self, text: str, tokens: int) -> bool:
+        """Stops early, since tokenizing megabytes would hold up every other episode."""
+        if not tokens < len(text) <= _MOST_CHARACTERS_A_TOKEN * tokens:
+            return len(text) > tokens
+        pieces = (
+            text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS)
+        )
+        counts = (len(self.encode(piece)) - _TOKENS_ADDED_BY_A_CUT for piece in pieces)
+        return any(count > tokens for count in accumulate(counts))
 
     def root(self, request: ChatRequest) -> list[int]:
         """All of the request's tokens."""

@@ -64,7 +64,7 @@ def joined_text(content: str | Sequence[Part] | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     for part in content:
-        if part.type not in ("text", "input_text", "output_text"):
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text"):
             raise Refusal(f"only text can be trained on, and a message holds {part.type!r}")
     return "\n".join(part.text for part in content)
 

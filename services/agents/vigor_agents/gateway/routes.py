@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from vigor_agents.errors import Refusal
 from vigor_agents.gateway.anthropic_messages import MessagesRequest
 from vigor_agents.gateway.openai_chat import ChatCompletion
+from vigor_agents.gateway.openai_responses import ResponsesRequest
 from vigor_agents.gateway.protocol import Exchange, decoder, error_body, event
 from vigor_agents.gateway.python_tool import PythonRequest, run_python
 from vigor_agents.play import Play
@@ -50,11 +51,12 @@ def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> 
 
     app.add_exception_handler(Refusal, lambda _, refusal: _refused(refusal))
     route("POST", _chat(decoder(ChatCompletion)), "/v1/chat/completions")
+    route("POST", _chat(decoder(ResponsesRequest)), "/v1/responses")
     # Anthropic's client adds `/v1` itself, also to a base URL that ends in it.
     route("POST", _chat(decoder(MessagesRequest)), "/v1/messages", "/v1/v1/messages")
     route("POST", python, "/v1/python")
     route("GET", _models, "/v1/models")
-    route("POST", _other_protocol, "/v1/responses", "/v1/completions")
+    route("POST", _other_protocol, "/v1/completions")
 
 
 def _chat(read: Callable[[bytes], Exchange]) -> Handler:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 from subprocess import PIPE
@@ -33,7 +34,9 @@ class Command:
             with row.open() as stdin:
                 status, output, errors = await self._run(stdin, _environment(episode, messages))
         if status:
-            kind = ConnectionError if status == _TEMPORARY_FAILURE else VigorError
+            # SIGKILL comes from outside, as when the machine runs out of memory.
+            is_outage = status in (_TEMPORARY_FAILURE, -signal.SIGKILL)
+            kind = ConnectionError if is_outage else VigorError
             raise kind(f"the agent's program ended with status {status}\n{errors.strip()}")
         return _result(output, needs_reward=episode.needs_reward)
 

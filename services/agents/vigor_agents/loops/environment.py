@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -44,9 +45,12 @@ class EnvironmentLoop:
 def _play(runner: asyncio.Runner, environment: Any, episode: Episode) -> list[Any]:
     shown = _text(call(runner, environment.reset, episode.seed, episode.data), "reset")
     messages, rewards, done = _opening(episode.messages, shown), [], False
+    # An async environment's loop must run during a turn, or its connections would miss their pings.
+    is_async = inspect.iscoroutinefunction(environment.step)
+    chat = partial(asyncio.to_thread, episode.chat) if is_async else episode.chat
     with contextlib.suppress(EpisodeOver):
         while not done:
-            reply = episode.chat(messages)
+            reply = call(runner, chat, messages)
             step = call(runner, environment.step, reply["content"])
             if not isinstance(step, tuple | list) or len(step) != 3:
                 raise VigorError(f"step returned {reprlib.repr(step)}, not (text, reward, done)")

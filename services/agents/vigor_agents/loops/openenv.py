@@ -63,6 +63,7 @@ class OpenEnvSession:
         pause = 0.05
         while True:
             self._socket = await self._http.ws_connect(f"{self._root}/ws", heartbeat=_CONNECT_S)
+            self._receive_next()
             kind, data = await self._ask("reset", arguments)
             if kind == "observation":
                 return _shown(data["observation"])
@@ -76,11 +77,16 @@ class OpenEnvSession:
         # A full server sends its error and closes at once. The error can still be read.
         with contextlib.suppress(ConnectionError):
             await self._socket.send_json({"type": kind, "data": data})
-        message = await self._socket.receive()
+        message = await self._receiving
         if message.type != aiohttp.WSMsgType.TEXT:
             raise ConnectionError(f"the OpenEnv server at {self._root} closed the session")
+        self._receive_next()
         reply = message.json()
         return reply["type"], reply["data"]
+
+    def _receive_next(self) -> None:
+        """aiohttp answers pings only while it receives, and uvicorn drops a client after 40 s."""
+        self._receiving = asyncio.create_task(self._socket.receive())
 
 
 def _only_text_field(schema: dict[str, Any]) -> str | None:

@@ -18,7 +18,7 @@ from vigor_agents.episode import Episode
 from vigor_agents.loops.spec import AgentSpec
 from vigor_agents.tether import kill_group, tethered
 from vigor_agents.workers import messages
-from vigor_agents.workers.messages import CannotLoad, Ended, FromWorker, Start, Stop
+from vigor_agents.workers.messages import CannotLoad, Ended, FromWorker, Start, Stop, ToWorker
 from vigor_proto.errors import VigorError
 
 _log = logging.getLogger(__name__)
@@ -74,13 +74,13 @@ class Worker:
         await self.loaded()
         key = episode.api_key
         self._running[key] = ended = asyncio.Future[Ended]()
-        self._channel.write(messages.line(Start(dataclasses.asdict(episode))))
+        self._send(Start(dataclasses.asdict(episode)))
         try:
             return await ended
         finally:
             if self._running.pop(key, None) is not None and self.is_alive:
                 self._stopped_at[key] = time.monotonic()
-                self._channel.write(messages.line(Stop(key)))
+                self._send(Stop(key))
 
     def end(self) -> "asyncio.Task[None]":
         self._died("was stopped")
@@ -144,7 +144,13 @@ class Worker:
                     stuck = [key for key, at in self._stopped_at.items() if at < since]
                     if len(stuck) > _MOST_STUCK_THREADS:
                         return f"had {len(stuck)} episodes that could not be stopped"
-                    self._channel.writelines([messages.line(Stop(key)) for key in stuck])
+                    for key in stuck:
+                        self._send(Stop(key))
+
+    def _send(self, order: ToWorker) -> None:
+        # A death may close the socket before `_live` reports it, and uvloop then raises on a write.
+        if not self._channel.is_closing():
+            self._channel.write(messages.line(order))
 
     def _died(self, cause: str) -> None:
         if self._death is None:
