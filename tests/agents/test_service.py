@@ -173,6 +173,12 @@ def test_an_agent_that_stalls_is_stopped_and_graded(play, agent, tmp_path):
     wait_until((tmp_path / "stopped").exists, "the agent to stop")
 
 
+def test_a_timeout_in_a_shared_worker_that_froze_is_played_again(play, tmp_path):
+    play("raises").result()
+    result = play("freezes_once", [], {"timeout_s": 2}, frozen=str(tmp_path / "frozen")).result()
+    assert (result["end"], result["reward"]) == ("done", 1)
+
+
 def test_a_lost_episode_is_stopped(play, tmp_path):
     episode = play("sleeps", stopped=str(tmp_path / "stopped"))
     wait_until(lambda: episode.turns, "the first turn")

@@ -191,6 +191,14 @@ def kills_its_process(episode):
     ctypes.PyDLL(None).sleep(600)  # Holds the GIL.
 
 
+def freezes_once(episode):
+    episode.chat(episode.messages)
+    if not (marker := Path(episode.data["frozen"])).exists():
+        marker.touch()
+        ctypes.PyDLL(None).sleep(4)
+    return 1
+
+
 def shows_its_keys(episode):
     episode.chat(episode.messages)
     return " ".join(name for name in os.environ if name.startswith("VIGOR_") and "KEY" in name)

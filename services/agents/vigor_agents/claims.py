@@ -33,6 +33,7 @@ _CLAIM_WAIT_S = 1.0
 _CLAIM_SILENCE_S = 5.0
 # A full replica claims as each episode ends, and a renewal costs the journal time for all it holds.
 _RENEW_EVERY_S = 0.5
+_HELD_UP_SHARE = 0.1  # Of timeout_s.
 _CLAIMED_AT_ONCE = 64  # So that a batch is spread over the replicas.
 
 
@@ -173,6 +174,7 @@ class Claims:
             assignment.seed,
             assignment.needs_reward,
         )
+        held_up_before_s = worker.held_up_s
         play.clock.start()
         agent = asyncio.create_task(worker.run(episode))
         stopping = asyncio.create_task(play.must_stop.wait())
@@ -186,6 +188,11 @@ class Claims:
             stopping.cancel()
         # Time that another episode took, by freezing the worker, must not count as a timeout.
         await worker.answering()
+        was_held_up = (
+            worker.held_up_s - held_up_before_s > _HELD_UP_SHARE * assignment.limits.timeout_s
+        )
+        if play.has_timed_out and was_held_up and worker.episodes > 1:
+            raise WorkerDied("froze for a time", was_alone=False)
         return None
 
     async def _generate(self, assignment: Assignment, turn: TurnRequest) -> TurnReply:

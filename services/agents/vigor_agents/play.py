@@ -79,6 +79,10 @@ class Play:
         """No turn has started since the latest refusal for a limit."""
         self._error: str | None = None
 
+    @property
+    def has_timed_out(self) -> bool:
+        return self._end == "timeout"
+
     def call(self, request: ChatRequest, *, is_retry: bool, idempotency_key: str | None) -> Call:
         """Starts the request's turn, unless it repeats one. `reply` must follow.
 
@@ -228,7 +232,7 @@ class Play:
 
     def _limit(self, end: EpisodeEnd) -> Refusal:
         self._is_at_limit = True
-        if self._end != "timeout":
+        if not self.has_timed_out:
             self._end = end
         return Refusal(_LIMITS[end], end)
 

@@ -24,6 +24,7 @@ from vigor_proto.errors import VigorError
 _log = logging.getLogger(__name__)
 _LOAD_S = 600
 _GRACE_S = 5  # For a stopped agent to clean up, before it is interrupted again.
+_HELD_UP_S = 2  # A longer gap between heartbeats means that no episode could run.
 _SPLIT = 4
 _MOST_SPARE_WORKERS = 16
 _MOST_STUCK_THREADS = 64
@@ -43,7 +44,11 @@ class Worker:
         """Episodes that run here, or wait for the process to start."""
         self.is_spare = permits is not None
         self.heirs: Iterator[Worker] | None = None
-        """After its death, the workers that share out its episodes."""
+        """The workers that share out its episodes, once it has died or held them up."""
+        self.episodes = 0
+        """All that it was ever given."""
+        self.held_up_s = 0.0
+        """All the time for which it was frozen."""
         self._spec, self._frozen_s = spec, frozen_s
         self._running: dict[str, asyncio.Future[Ended]] = {}
         self._stopped_at: dict[str, float] = {}
@@ -73,6 +78,7 @@ class Worker:
         """Cancelling it stops the agent. Raises `WorkerDied`."""
         await self.loaded()
         key = episode.api_key
+        self.episodes += 1
         self._running[key] = ended = asyncio.Future[Ended]()
         self._send(Start(dataclasses.asdict(episode)))
         try:
@@ -130,7 +136,9 @@ class Worker:
                 return f"did not answer for {patience_s:g} s"
             if not line.endswith(b"\n"):
                 return None
-            self._heard_at = time.monotonic()
+            earlier, self._heard_at = self._heard_at, time.monotonic()
+            if self._loaded.is_set() and (gap_s := self._heard_at - earlier) > _HELD_UP_S:
+                self.held_up_s += gap_s
             match _decode(line):
                 case CannotLoad(error):
                     return f"cannot load it: {error}"
@@ -191,7 +199,7 @@ class Workers:
             worker = min(self._regular, key=lambda each: each.users)
         else:
             if instead_of.heirs is None:
-                _log.warning("a worker died, and its episodes start again")
+                _log.warning("a worker died or froze, and its episodes start again")
                 instead_of.heirs = itertools.cycle(self._new_spare() for _ in range(_SPLIT))
             worker = next(instead_of.heirs)
             worker = worker if worker.is_alive else self._new_spare()
