@@ -47,10 +47,12 @@ def _play(runner: asyncio.Runner, environment: Any, episode: Episode) -> list[An
     messages, rewards, done = _opening(episode.messages, shown), [], False
     # An async environment's loop must run during a turn, or its connections would miss their pings.
     is_async = inspect.iscoroutinefunction(environment.step)
-    chat = partial(asyncio.to_thread, episode.chat) if is_async else episode.chat
     with contextlib.suppress(EpisodeOver):
         while not done:
-            reply = call(runner, chat, messages)
+            if is_async:
+                reply = runner.run(asyncio.to_thread(episode.chat, messages))
+            else:
+                reply = episode.chat(messages)
             step = call(runner, environment.step, reply["content"])
             if not isinstance(step, tuple | list) or len(step) != 3:
                 raise VigorError(f"step returned {reprlib.repr(step)}, not (text, reward, done)")
