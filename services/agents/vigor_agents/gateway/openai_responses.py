@@ -132,7 +132,7 @@ class ResponsesRequest(msgspec.Struct):
 
     def events(self, reply: ChatReply) -> bytes:
         whole = self.whole(reply)
-        opening = {**whole, "status": "in_progress", "output": [], "usage": None}
+        opening: dict[str, Any] = {**whole, "status": "in_progress", "output": [], "usage": None}
         events: list[_Event] = [("created", {"response": opening})]
         for index, item in enumerate(whole["output"]):
             events += [(kind, {"output_index": index, **data}) for kind, data in _streamed(item)]
