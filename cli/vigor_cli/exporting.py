@@ -1,6 +1,7 @@
 """Exports a checkpoint to a folder, atomically, for `vigor export` and `vigor eval`."""
 
 import os
+import shutil
 from pathlib import Path
 
 from vigor_cli.launching import QUIET_LIBRARIES
@@ -25,6 +26,8 @@ def export(config: Config, checkpoint: Path, output: Path, *, adapter_only: bool
                 export_adapter(config, checkpoint, draft)
                 return
             export_checkpoint(config, checkpoint, draft)
+            if config.agent and config.agent.chat_template:
+                shutil.copyfile(config.agent.chat_template, draft / "chat_template.jinja")
             if config.trainer.lora:
                 (draft / "adapter").mkdir(exist_ok=True)
                 export_adapter(config, checkpoint, draft / "adapter")

@@ -7,16 +7,16 @@ from tests.support.learning import (
     assert_same,
     build_learner,
     changed,
+    load,
     plain_gradient,
     train,
     weights_of,
 )
+from tests.support.tiny_models import save_tiny_model
 from vigor_proto import Method
 
 GSPO = {"name": "gspo", "clip_low": 0.9, "clip_high": 9}
 ZVP = Method(name="rl_zvp")
-# At 24 tokens, the rows of most episodes are in different passes.
-BUDGETS = pytest.mark.parametrize("budget", [24, 1024])
 
 
 def as_masked_completions(group):
@@ -33,15 +33,15 @@ def as_masked_completions(group):
 
 @pytest.fixture(scope="module")
 def in_one_row(model):
-    return random_episodes(model, rows=1)
+    return random_episodes(model, "appended")
 
 
 @pytest.fixture(scope="module")
 def in_three_rows(model):
-    return random_episodes(model, rows=3)
+    return random_episodes(model, "repeated")
 
 
-@BUDGETS
+@pytest.mark.parametrize("budget", [24, 1024])
 @pytest.mark.parametrize("weighting", ["token", "rollout", "prompt"])
 def test_three_rows_give_the_gradient_of_one(
     tiny_model, model, in_one_row, in_three_rows, weighting, budget
@@ -52,37 +52,58 @@ def test_three_rows_give_the_gradient_of_one(
         assert_same(train(build_learner(tiny_model, **settings), groups)[1], expected)
 
 
-@BUDGETS
 @pytest.mark.parametrize(
     "settings",
     [
         {"loss": GSPO, "mini_batch_prompts": 1},
         {"loss": {"name": "gspo", "clip_low": 0.01, "clip_high": 0.01}, "mini_batch_prompts": 2},
         {"loss": {"fixed_length": 9, "kl": 0.1}, "mini_batch_prompts": 3},
-        {"advantage": ZVP},
         {"loss": GSPO, "advantage": ZVP, "replay": {"updates": 2}},
         {"loss": GSPO, "advantage": Method(name="likelihood"), "replay": {"updates": 2}},
     ],
 )
 def test_figures_over_a_rollout_are_over_the_whole_episode(
-    tiny_model, in_one_row, in_three_rows, settings, budget, tmp_path
+    tiny_model, model, in_one_row, in_three_rows, settings, tmp_path_factory
 ):
-    def fall(groups, folder):
-        settings_ = settings | {"optimizer": {"lr": 1e7}, "trainer": {"micro_batch_tokens": budget}}
-        learner = build_learner(tiny_model, **settings_)
+    def outcome(groups, budget):
+        given = settings | {"optimizer": {"lr": 1e7}, "trainer": {"micro_batch_tokens": budget}}
+        learner = build_learner(tiny_model, **given)
         before, (stats, _) = weights_of(learner), train(learner, groups)
         if "replay" in settings:
-            learner.save(folder)
-            (learner := build_learner(tiny_model, **settings_)).load(folder)
+            learner.save(folder := tmp_path_factory.mktemp("run") / "checkpoint")
+            (learner := build_learner(tiny_model, **given)).load(folder)
             assert learner.replay(1).updates == 2
-        return stats, {name: before[name] - after for name, after in learner.weights()}
+        fall = {name: before[name] - after for name, after in learner.weights()}
+        return fall, (stats.trained_tokens, stats.clip_fraction)
 
-    (one, expected), (three, found) = (
-        fall(in_one_row, tmp_path / "1"),
-        fall(in_three_rows, tmp_path / "3"),
+    unrelated_rows = random_episodes(model, "dropped")
+    for found, expected in (
+        (outcome(in_three_rows, 1024), outcome(in_one_row, 1024)),
+        # At 12 tokens, an episode's rows are in different passes.
+        (outcome(unrelated_rows, 12), outcome(unrelated_rows, 1024)),
+    ):
+        assert_same(found[0], expected[0])
+        assert found[1] == expected[1]
+
+
+def test_rl_zvp_goes_by_the_highest_entropy_of_the_whole_episode(tmp_path):
+    # With the usual small weights, every token has nearly the same entropy.
+    folder = save_tiny_model(tmp_path, initializer_range=0.3)
+    all_wrong = random_episodes(load(folder), "dropped")[-1:]
+    split, whole = (
+        train(build_learner(folder, advantage=ZVP, trainer={"micro_batch_tokens": n}), all_wrong)[1]
+        for n in (12, 1024)
     )
-    assert_same(found, expected)
-    assert (three.trained_tokens, three.clip_fraction) == (one.trained_tokens, one.clip_fraction)
+    assert_same(split, whole)
+
+
+def test_a_history_that_is_rewritten_at_its_end_goes_through_the_model_once(tiny_model, model):
+    turns = [(None, [*range(3, 43 + 10 * number), 200], [7, 8]) for number in range(5)]
+    episode = make_episode(model, turns, reward=1.0, advantage=1.0)
+    learner = build_learner(tiny_model, trainer={"micro_batch_tokens": 100})
+    stats, _ = train(learner, [group_of([episode])])
+    assert stats.logprob_gap_max < 1e-4
+    assert stats.forward_tokens == 80 + 2 * len(turns)
 
 
 @pytest.mark.parametrize(("budget", "passes"), [(50, 1), (60, 1), (110, 1), (100, 2)])

@@ -57,7 +57,6 @@ CASES = {
             "advantage": Method(name="rl_zvp"),
             "replay": {"updates": 2},
             "mini_batch_prompts": 2,
-            "trainer": {"micro_batch_tokens": 40},
             **ADAM,
         },
     ),
@@ -81,8 +80,9 @@ def two_steps(name, root, ranks, **trainer):
         groups = [make_group(model, [4, 5], [[6, 7], [6, 7], [6, 7]], [1.0, 0.0, 0.0])]
         groups[0].rollouts[0].advantage = 3.0
     if name.startswith("episodes"):
-        # On one rank as one row each, and on two as three rows, which the ranks share out.
-        groups = random_episodes(model, rows=1 if ranks.size == 1 else 3)
+        # One rank has each episode in one pass, while two share out its rows.
+        groups = random_episodes(model, "dropped")
+        trainer["micro_batch_tokens"] = 1024 if ranks.size == 1 else 12
     learner = build_learner(root / model_type, ranks, **settings | {"trainer": trainer})
     results = [train(learner, groups)]
     if "replay" in settings:

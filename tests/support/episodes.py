@@ -37,10 +37,11 @@ def group_of(episodes, name="episodes"):
     return Group(**fields, prompt_id=name, outcome="kept", rollouts=episodes)
 
 
-def random_episodes(model, rows):
-    """The same episodes as one row each, or with every turn a row that repeats its history.
+def random_episodes(model, history):
+    """Episodes of one to three turns. The last group is all wrong.
 
-    They have one to three turns. The last group is all wrong.
+    Their `history` is "appended" to, which makes one row. The same episodes make a row for each
+    turn if it is "repeated" in full. If it is "dropped", those rows have nothing in common.
     """
     rng, groups = random.Random(0), []
 
@@ -50,16 +51,12 @@ def random_episodes(model, rows):
     for rewards in ([1.0, 0.0, 0.0], [0.0, 1.0], [1.0, 1.0, 0.0], [0.0, 0.0]):
         opening, episodes = tokens(), []
         for index, advantage in enumerate(Grpo().scores(rewards)):
-            turns, history = [], []
+            turns, earlier = [], []
             for turn in range(3 - index):
                 context, sampled = tokens() if turn else opening, tokens()
-                is_appended = turn and rows == 1
-                turns.append(
-                    (turn - 1, context, sampled)
-                    if is_appended
-                    else (None, history + context, sampled)
-                )
-                history = history + context + sampled
+                parent = turn - 1 if turn and history == "appended" else None
+                turns.append((parent, earlier + context, sampled))
+                earlier = earlier + context + sampled if history == "repeated" else []
             scored = {"index": index, "reward": rewards[index], "advantage": advantage}
             episodes.append(make_episode(model, turns, **scored))
         groups.append(group_of(episodes, name=f"p{len(groups)}"))

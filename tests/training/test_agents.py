@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.commands import vigor
+from tests.support.docs import examples
 from tests.support.episodes import agents_service, assert_trainer_scores_as_engines_did
 from tests.support.training import Experiment, steps
 from vigor_cli.commands.serve import parse_settings
@@ -63,8 +64,8 @@ def prompts_of(file, *overrides):
     config = load_config(file, overrides)
     check_inputs(config)
     inputs = Inputs(config)
-    examples, _ = inputs.train_set().examples, inputs.eval_sets()
-    return [prompt_of(config, example) for example in examples], inputs.warnings
+    rows, _ = inputs.train_set().examples, inputs.eval_sets()
+    return [prompt_of(config, example) for example in rows], inputs.warnings
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def prompts_of(file, *overrides):
         ('[agent]\nenvironment = "http://127.0.0.1:9"', "write ws://"),
         ('[agent]\nenvironment = "absent.py:Game"', "there is no absent.py"),
         (FUNCTION + 'chat_template = "absent.jinja"', "there is no absent.jinja"),
+        ('[agent]\nname = "theirs"\nworkers = 2', "workers cannot apply"),
         ('[agent]\ntools = "python"', "data: this is required"),
         ('[data]\ntrain = "seeds:5"', "are for an agent"),
         (FUNCTION + '[data]\ntrain = "seeds:many"', "write seeds:N"),
@@ -105,9 +107,9 @@ def test_the_service_gets_the_configs_settings_and_files(write, tmp_path):
 
 def test_rows_keep_their_answers_and_need_neither_answer_nor_prompt(write):
     rows = [
-        {"question": "1 + 1?", "answer": 2},
+        {"question": "1 + 1?", "answer": 2, "context": "For the agent."},
         {"prompt": "Fix it.", "tools": ["grep"]},
-        {"level": 1},
+        {"Level": 1},
         {"level": 2},
         {"level": 2},
         {"answer": {"city": "Oslo"}},
@@ -166,10 +168,14 @@ def test_a_traceback_is_shown_once_as_lines(capsys):
     ]
 
 
-def test_the_example_is_a_game_that_needs_its_feedback(tmp_path):
-    assert not main(["init", "--agent", str(tmp_path)])
-    assert load_config(tmp_path / "train.toml").agent.environment == f"{tmp_path}/game.py:Game"
-    exec((tmp_path / "game.py").read_text(), game := {})
+def test_the_example_is_a_game_that_needs_its_feedback(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    init, train = examples("docs/agents.md", "sh")[0].splitlines()
+    assert not main(init.split()[1:])
+    monkeypatch.chdir("game")
+    assert train == "cd game && vigor train train.toml"
+    assert load_config("train.toml").agent.environment == f"{tmp_path}/game/game.py:Game"
+    exec((tmp_path / "game/game.py").read_text(), game := {})
     openings, colors = set(), set()
     for seed in range(50):
         openings.add((played := game["Game"]()).reset(seed, {}))
@@ -179,6 +185,13 @@ def test_the_example_is_a_game_that_needs_its_feedback(tmp_path):
         assert played.step(color.title())[1:] == (1, True)
         colors.add(color)
     assert (len(openings), len(colors)) == (1, 6)
+
+
+def test_the_manuals_config_makes_episodes(write, tiny_model):
+    file = write(FUNCTION, [{"question": "Guess my word.", "word": "red"}])
+    file.write_text(examples("docs/agents.md", "toml")[0])
+    (prompt,), warnings = prompts_of(file, f"--model.name={tiny_model}", "--data.train=rows")
+    assert (prompt.task.type, prompt.agent.data["word"], warnings) == ("episode", "red", [])
 
 
 def test_a_run_trains_on_episodes_and_reports_them(write, allocator_url):

@@ -77,8 +77,15 @@ side_effects = false
 
 [data]
 train = "seeds:1000"      # no dataset: the game is made from a seed. A file's rows arrive as `data`
-eval = "seeds:100"
-system_prompt = "Reply with one word."
+eval = "seeds:50"
+# Without examples, so small a model would hardly ever win, and would have nothing to learn from.
+system_prompt = '''
+User: Name a color.
+Assistant: Blue
+User: Name the color of a rose.
+Assistant: Red
+User: Name a color.
+Assistant: Green'''
 
 [batch]
 prompts = 8

@@ -58,7 +58,7 @@ def prompt_of(config: Config, example: Example, source: str | None = None, **mor
     """`more` holds other fields of the prompt. Its id is the example's, unless given there."""
     fields = {"id": example.id, "task": task_of(config, example, source), **more}
     if config.agent:
-        agent = config.agent.for_row(example.row)
+        agent = config.agent.for_row(example.written)
         return Prompt.model_validate(fields | {"messages": example.prompt, "agent": agent})
     return Prompt.model_validate(fields | {"token_ids": example.token_ids})
 

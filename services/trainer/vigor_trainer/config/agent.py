@@ -17,6 +17,7 @@ DEFAULT_NAME = "agent"
 PYTHON_TOOL = "python"
 OPENENV_SCHEMES = ("ws://", "wss://")
 _LOOPS = ("function", "tools", "environment", "command")
+_FOR_THE_SERVICE = {"workers", "max_episodes", "keep_reasoning", "response_template", "args"}
 
 
 def _names_tools(tools: list[str]) -> list[str]:
@@ -93,4 +94,7 @@ class AgentConfig(EpisodeLimits):
                 "give one of function, tools, environment and command, or the name of an agents "
                 "service that already runs"
             )
+        given = self.model_dump(include=_FOR_THE_SERVICE, exclude_defaults=True)
+        if given and not self.loops:
+            raise ValueError(f"{min(given)} cannot apply to a service that already runs")
         return self

@@ -24,5 +24,7 @@ def read_agents_row(row: SourceRow, config: DataConfig) -> DatasetProblem:
         as_episode = config.model_copy(update={"task": EpisodeTask().model_dump()})
         problem = read_row(row, as_episode, needs_prompt=False)
         if first_filled(row.cells, _ANSWERS):
-            problem.remarks.append(f"but only the agent can score it, since it has {fault}")
+            problem.remarks.append(
+                f"but only the agent can score it, since its answer cannot be used: {fault}"
+            )
         return problem

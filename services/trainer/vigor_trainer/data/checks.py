@@ -186,8 +186,10 @@ def _is_used(
     family, cell, task = problem.family, problem.cells[column], problem.task
     if column in config.named_columns():
         return True
-    if kind is _TOOLS and config.is_for_agent:
+    if config.is_for_agent and kind is _TOOLS:
         return True
+    if not config.needs_problems and kind in (_MEDIA, _MEDIA_BY_VALUE, _OPTIONS, _CONTEXT):
+        return True  # The agent's own code decides what the model sees.
     if task.type == "custom":
         # The function gets every column, and the chat template gets `tools`.
         return kind not in (_MEDIA, _MEDIA_BY_VALUE)

@@ -123,7 +123,7 @@ def _read(given: Cells, config: DataConfig, written: Cells) -> DatasetProblem:
         problem.prompt = complete_prompt(prompt, problem, config)
     if problem.task.type == "math" and family is families.OWN_TASK:
         gold_answer(problem.task.answer)
-    if config.needs_problems:
+    if problem.task.type != "episode":
         check_row(cells, problem, config)
     return problem
 

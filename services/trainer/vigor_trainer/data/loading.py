@@ -20,7 +20,7 @@ from vigor_trainer.data.messages import Messages
 from vigor_trainer.data.problem import DatasetProblem
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.data.rendering import Renderer
-from vigor_trainer.data.rows import UnusableRow
+from vigor_trainer.data.rows import Cells, UnusableRow
 from vigor_trainer.data.tokenizing import BulkTokenizer, unpacked
 
 ProgressCallback = Callable[[str, float], None]
@@ -39,9 +39,11 @@ class Example:
     source: str = ""
     """Its source's name."""
     row: dict[str, Any] | None = None
-    """With `keep_rows`: every column, for reward functions and agents."""
+    """With `keep_rows`: every column, for reward functions."""
     prompt: str | Messages | None = None
     """With `keep_rows`: the prompt before the chat template."""
+    written: Cells | None = None
+    """With `keep_rows`: the row as its file has it, for an agent."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -107,7 +109,7 @@ class _PendingRow(NamedTuple):
     prompt_key: bytes
     task_key: bytes
     remarks: list[str]
-    kept: tuple[dict[str, Any], str | Messages] | tuple[None, None]
+    kept: tuple[dict[str, Any], str | Messages, Cells] | tuple[None, None, None]
 
 
 class _Loader:
@@ -169,7 +171,9 @@ class _Loader:
             raise UnusableRow("it holds something that is not valid text") from None
         if self._is_repeat(prompt_key + task_key):
             raise UnusableRow(_REPEAT)
-        kept = (problem.row(), prompt) if self._keep_rows else (None, None)
+        kept = (
+            (problem.row(), prompt, problem.originals[0]) if self._keep_rows else (None, None, None)
+        )
         return _PendingRow(
             example_id,
             number,

@@ -31,6 +31,8 @@ class Renderer:
     def render(self, problem: DatasetProblem) -> Rendered:
         """Adds to the problem's remarks whatever could not be applied."""
         prompt, cells, config = problem.prompt, problem.cells, self._config
+        if config.is_for_agent and first_filled(cells, ["chat_template_kwargs"]):
+            problem.remarks.append("without its chat_template_kwargs, unless the agent sends them")
         if config.is_for_agent and isinstance(prompt, str):
             if not (prompt or config.instruction):
                 system = _system_of(cells) or config.system_prompt

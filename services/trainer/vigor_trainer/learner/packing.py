@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vigor_trainer.learner.prefix_tree import shared_length
-from vigor_trainer.learner.samples import TOKEN_BYTES, TrainingSample, decode_tokens
+from vigor_trainer.learner.samples import TOKEN_BYTES, TrainingSample, decode_tokens, shared_length
 
 Pass = list[TrainingSample]
 ByCompletion = dict[bytes, list[TrainingSample]]

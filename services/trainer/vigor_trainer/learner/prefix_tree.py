@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from vigor_trainer.learner.samples import Indices, decode_tokens
+from vigor_trainer.learner.samples import Indices, decode_tokens, shared_length
 
 
 class Branch(NamedTuple):
@@ -19,12 +18,6 @@ class Branch(NamedTuple):
     size: int
     path: Indices
     """The places in the row of the whole sequence: the branch's ancestors, then itself."""
-
-
-def shared_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
-    """The tokens with which both begin."""
-    differs = np.flatnonzero(one[: len(other)] != other[: len(one)])
-    return int(differs[0]) if len(differs) else min(len(one), len(other))
 
 
 class PrefixTree:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from vigor_core.advantages import RlZvp, is_mixed
 from vigor_proto import Group, Rollout, VigorError
+from vigor_proto.rollout import MaskedSequence
 from vigor_trainer.config.learning import LossConfig
 from vigor_trainer.learner.objective import group_weights
 
@@ -25,6 +26,12 @@ def encode_tokens(token_ids: Sequence[int]) -> bytes:
 
 def decode_tokens(tokens: bytes) -> NDArray[np.int32]:
     return np.frombuffer(tokens, np.int32)
+
+
+def shared_length(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
+    """The tokens with which both begin."""
+    differs = np.flatnonzero(one[: len(other)] != other[: len(one)])
+    return int(differs[0]) if len(differs) else min(len(one), len(other))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +133,8 @@ def sampled_logprobs(rollout: Rollout) -> Logprobs:
 def _rows(group: Group, rollout: Rollout, prompts: dict[bytes, bytes]) -> list[TrainingSample]:
     """One for each sequence with a token in the loss. Equal prompts become one, in `prompts`."""
     rows, sequences = [], rollout.sequences(group.prompt_token_ids)
-    for sequence, start in zip(sequences, _prompt_lengths(group, rollout), strict=True):
+    starts = _prompt_lengths(rollout, sequences) if rollout.turns else [len(group.prompt_token_ids)]
+    for sequence, start in zip(sequences, starts, strict=True):
         if not start:
             raise VigorError(
                 f"rollout {rollout.index} of the prompt {group.prompt_id!r} follows no prompt "
@@ -145,14 +153,26 @@ def _rows(group: Group, rollout: Rollout, prompts: dict[bytes, bytes]) -> list[T
     return rows
 
 
-def _prompt_lengths(group: Group, rollout: Rollout) -> list[int]:
-    """For each of its sequences. A branch's prompt is the context of its first turn."""
-    lengths: list[int] = []
-    for turn in rollout.turns:
-        lengths.append(turn.context_tokens if turn.parent is None else lengths[turn.parent])
-    parents = {turn.parent for turn in rollout.turns}
-    of_leaves = [length for place, length in enumerate(lengths) if place not in parents]
-    return of_leaves or [len(group.prompt_token_ids)]
+def _prompt_lengths(episode: Rollout, branches: list[MaskedSequence]) -> list[int]:
+    """Where to cut each branch. Any cut before its first sampled token gives the same loss.
+
+    Packing shares tokens only among rows of one prompt. So the prompt is the first turn's context,
+    or what it has in common with the branches before it, if that is most of theirs. The second is
+    the case where an agent rewrites the end of its history at each turn.
+    """
+    openings: list[int] = []
+    for turn in episode.turns:
+        openings.append(turn.context_tokens if turn.parent is None else openings[turn.parent])
+    parents = {turn.parent for turn in episode.turns}
+    lengths = [length for place, length in enumerate(openings) if place not in parents]
+    tokens, first = [np.frombuffer(branch.token_ids, np.int32) for branch in branches], 0
+    for place in range(1, len(branches)):
+        shared = shared_length(tokens[first][: lengths[first]], tokens[place][: lengths[place]])
+        if 2 * shared > lengths[first]:
+            lengths[first : place + 1] = [shared] * (place + 1 - first)
+        else:
+            first = place
+    return lengths
 
 
 def _zvp_scale(group: Group, zvp: RlZvp) -> float:
