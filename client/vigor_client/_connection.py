@@ -64,9 +64,13 @@ class Connection:
         """`subject` completes "waited 30 s for"."""
         return RetryBudget(self.io, self._settings, subject)
 
-    async def call(self, method: str, path: str, body: Body = None) -> Any:
-        """The JSON reply. Every route is idempotent, so a lost reply is asked for again."""
-        retries = self.retry_budget(f"{method} {path}")
+    async def call(self, method: str, path: str, body: Body = None, takes_s: float = 0) -> Any:
+        """The JSON reply. Every route is idempotent, so a lost reply is asked for again.
+
+        `takes_s` is how long a healthy allocator may wait before it answers.
+        """
+        settings = replace(self._settings, silence_s=self._settings.silence_s + takes_s)
+        retries = RetryBudget(self.io, settings, f"{method} {path}")
         return (await self._exchange(method, path, _encoded(body), retries))[1]
 
     async def call_briefly(self, method: str, path: str) -> None:

@@ -1,5 +1,6 @@
 """The calls that take more than one request: submitting, and keeping the policy in place."""
 
+import uuid
 import weakref
 
 from vigor_client._connection import Connection
@@ -7,7 +8,7 @@ from vigor_client._lease import LeaseKeeper
 from vigor_client._submission import Submission
 from vigor_client.errors import AllocatorError
 from vigor_proto import BatchProgress, Policy, PolicyUpdate
-from vigor_proto.policy import LeaseRequest
+from vigor_proto.policy import LEASE_S, LeaseRequest
 
 
 class Session:
@@ -50,7 +51,10 @@ class Session:
 
     async def begin_run(self, request: LeaseRequest) -> None:
         await self.end_run()
-        await self.connection.call("PUT", "/v1/lease", request.model_copy(update={"begins": True}))
+        # With no owner, a repeat of the request would find its own lease in the way.
+        request = request.model_copy(update={"owner": request.owner or uuid.uuid4().hex})
+        beginning = request.model_copy(update={"begins": True})
+        await self.connection.call("PUT", "/v1/lease", beginning, takes_s=LEASE_S)
         self._last_update = None
         self._keep_lease(request)
 

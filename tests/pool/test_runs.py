@@ -3,14 +3,17 @@
 import asyncio
 import secrets
 
+import httpx
 import pytest
 
+from tests.support.allocators import allocator as served_allocator
 from tests.support.pools import eventually, stays_pending
 from tests.support.processes import vigor_server, wait_until
 from tests.support.simulated_engine import SimulatedEngine
 from vigor_allocator.pool import runs
 from vigor_allocator.pool.types import PoolError
-from vigor_client import AllocatorError, BatchFailed, Client
+from vigor_client import AllocatorError, AsyncClient, BatchFailed, Client
+from vigor_client._connection import Connection
 
 BATCH = {
     "prompts": [{"id": "p", "token_ids": [1, 2], "task": {"type": "external"}}],
@@ -71,6 +74,41 @@ def test_a_run_begins_only_once_the_live_one_has_ended(clients):
     second.end_run()
     first.begin_run(a)
     assert first.set_policy({"version": 1, "path": "/a/1"}).run == a
+
+
+async def test_the_wait_for_a_dead_runs_lease_is_not_taken_for_silence(monkeypatch):
+    monkeypatch.setattr(runs, "LEASE_S", 3.5)
+    async with served_allocator() as api:
+        await api.put("/v1/lease", json={"run": "killed"})
+        async with AsyncClient(str(api.base_url), patience_s=0, silence_s=3) as client:
+            await client.begin_run("next")
+            assert (await api.put("/v1/lease", json={"run": "killed"})).status_code == 409
+
+
+async def test_a_beginning_whose_answer_was_lost_can_be_sent_again(monkeypatch):
+    call = Connection.call
+
+    async def call_twice(*arguments, **options):
+        await call(*arguments, **options)
+        return await call(*arguments, **options)
+
+    monkeypatch.setattr(Connection, "call", call_twice)
+    async with (
+        served_allocator() as api,
+        AsyncClient(str(api.base_url)) as client,
+        asyncio.timeout(15),
+    ):
+        await client.begin_run("once")
+
+
+async def test_a_caller_that_gave_up_waiting_takes_no_lease():
+    async with served_allocator() as api, asyncio.timeout(15):
+        await api.put("/v1/lease", json={"run": "first"})
+        with pytest.raises(httpx.ReadTimeout):
+            await api.put("/v1/lease", json={"run": "gone"}, timeout=0.3)
+        await asyncio.sleep(0.1)
+        await api.delete("/v1/lease?run=first")
+        assert (await api.put("/v1/lease", json={"run": "next"})).status_code == 204
 
 
 @pytest.mark.parametrize("files", [{"adapter": "/a"}, {}])
