@@ -211,3 +211,13 @@ async def test_what_cannot_be_served_is_refused_by_name(api, engine):
         with contextlib.suppress(KeyError):
             groups, _ = await api.read(reply.json()["id"])
         assert cause in reply.text + str(groups)
+
+
+async def test_episodes_that_cannot_fit_the_journal_fail_early(start):
+    service = Service(api := await start(max_journal_mb=1))
+    await api.submit(agent_batch(200, sampling={"max_tokens": 4}))
+    for episode in await service.take(8):
+        turn = await service.post(episode, "turns", context_ids=[1] * 3000)
+        if turn.is_success:
+            await service.post(episode, "result", turns=[turn.json()["id"]], reward=1)
+    assert "by its first" in (await api.until(lambda progress: progress["error"]))["error"]

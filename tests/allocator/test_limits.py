@@ -135,7 +135,7 @@ async def test_a_batch_whose_worst_case_alone_is_too_large_runs(start):
 
 async def test_a_batch_that_seemed_to_fit_may_overdraw_the_journal_by_half():
     check = SizeCheck(max_bytes=10_000)
-    await check.expect(BatchSettings(strategy=uniform(1)), prompts=100)
+    await check.expect(BatchSettings(strategy=uniform(1)), prompts=100, has_episodes=False)
     for size in [90] * 30 + [170] * 70:
         check.add_rollout(size)
     check.require_room_for(15_000)
@@ -152,6 +152,17 @@ async def test_batches_in_flight_wait_their_turn_in_a_full_journal(start, long_w
     await api.until(lambda progress: "older batches" in str(progress["waiting_for"]), "c")
     await api.delete("/v1/batches/a")
     assert [len((await api.read(name))[0]) for name in "cb"] == [45, 45]
+
+
+async def test_batches_that_wait_for_a_later_version_keep_no_other_out(start):
+    """A trainer pushes that version only after an evaluation, which it may submit later."""
+    api = await start(max_journal_mb=1)
+    for step in range(9):
+        await api.submit(long_rollouts(20, f"step{step}") | {"min_policy_version": 1})
+    await api.submit(long_rollouts(20, "evaluation"))
+    progress = await api.until(lambda x: x["groups"] or x["waiting_for"], "evaluation")
+    assert "older batches" not in str(progress["waiting_for"])
+    assert (await api.read("evaluation"))[1]["status"] == "completed"
 
 
 async def test_a_slow_reader_is_not_read_ahead_of(start, long_winded, monkeypatch):

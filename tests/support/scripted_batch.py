@@ -64,6 +64,9 @@ class ScriptedPool:
     def why_stalled(self):
         return None
 
+    async def wait_for_version(self, settings):
+        pass
+
     async def open(self, *_):
         return self
 

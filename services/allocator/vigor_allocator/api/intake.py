@@ -51,8 +51,7 @@ def read_submission(body: bytes, journal_bytes: int) -> ParsedBatch:
     batch_id = first.id or uuid.uuid4().hex
     if not first.is_seeded:
         settings.seed = _seed_of(batch_id)
-    # During a rolling upgrade, the first release can take over a batch that names no run.
-    settings_json = settings.model_dump_json(exclude=None if settings.run else {"run"}).encode()
+    settings_json = settings.model_dump_json().encode()
     for prompt in prompts:
         contents.add(*prompt)
     try:

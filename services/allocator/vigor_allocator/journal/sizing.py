@@ -48,9 +48,9 @@ class SizeCheck:
         self._max_bytes = max_bytes
         self._expected = self._rollouts = self._bytes = 0
 
-    async def expect(self, settings: BatchSettings, prompts: int) -> None:
-        """Only for a batch that has no rollouts yet."""
-        if worst_case(settings, prompts) > self._max_bytes:
+    async def expect(self, settings: BatchSettings, prompts: int, *, has_episodes: bool) -> None:
+        """Only for a batch that has no rollouts yet. An episode is not bounded by `max_tokens`."""
+        if has_episodes or worst_case(settings, prompts) > self._max_bytes:
             self._expected = await asyncio.to_thread(_fewest_rollouts, settings, prompts)
 
     def add_rollout(self, size: int) -> None:

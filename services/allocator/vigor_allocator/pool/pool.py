@@ -86,6 +86,16 @@ class EnginePool:
         is_stuck = self.view.state.asleep or (links and all(link.breaker.fault for link in links))
         return self.why_unready() or (self.last_failure if is_stuck else None)
 
+    async def wait_for_version(self, settings: BatchSettings) -> None:
+        """Until the policy reaches `min_policy_version`, or `open` would refuse the batch."""
+        view = self.view
+        await view.until(
+            lambda: (
+                view.state.policy.version >= settings.min_policy_version
+                or requests.why_refused(view.state, settings)
+            )
+        )
+
     async def open(
         self, batch_id: str, settings: BatchSettings, accepted_at: float, version: int | None = None
     ) -> PoolSession:

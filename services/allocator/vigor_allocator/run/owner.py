@@ -45,7 +45,7 @@ class Owner:
         self._journal = services.journal
         self._size_check = size_check = SizeCheck(services.journal.capacity.max_bytes)
         self._writer = Writer(services.journal, lease, state.totals, services.metrics, size_check)
-        self._has_room = False
+        self._lacks_room = False
         self._session: PoolSession | None = None
         self._grader: Grader | None = None
         self._episodes: Episodes | None = None
@@ -71,8 +71,11 @@ class Owner:
     async def _work(self) -> None:
         services, settings, writer = self._services, self._settings, self._writer
         journal, lease, accepted_at = self._journal, self._lease, self._header.accepted_at
-        await self._wait_for_room()
         prompts = await recover(journal, lease, self._header.prompts)
+        if not writer.totals.scored:
+            has_episodes = any(prompt.task.agent for prompt in prompts)
+            await self._size_check.expect(settings, len(prompts), has_episodes=has_episodes)
+        await self._wait_for_room()
         self._session = session = await services.pool.open(
             lease.id, settings, accepted_at, writer.totals.policy_version
         )
@@ -96,12 +99,14 @@ class Owner:
         await asyncio.Future()  # Wait until the writer has committed, which cancels this task.
 
     async def _wait_for_room(self) -> None:
-        """Before the batch pins a version, or a push would wait for older batches to be read."""
+        """Reserves room in the journal, before the batch pins a version. Otherwise a push would
+        wait for older batches to be read."""
+        # Room held for a later version could keep out the evaluation that its push waits for.
+        await self._services.pool.wait_for_version(self._settings)
         while not await self._journal.reserve(self._lease):
+            self._lacks_room = True
             await asyncio.sleep(_ASK_FOR_ROOM_EVERY_S)
-        self._has_room = True
-        if not self._writer.totals.scored:
-            await self._size_check.expect(self._settings, self._header.prompts)
+        self._lacks_room = False
 
     async def _await_cancel(self) -> None:
         """Notices a cancellation sooner than the next renewal of the lease would."""
@@ -126,7 +131,7 @@ class Owner:
         )
 
     def _why_stalled(self) -> str | None:
-        if not self._has_room:
+        if self._lacks_room:
             return "older batches fill the journal (--max-journal-mb), and have to be read first"
         if cause := self._services.pool.why_stalled():
             return cause
