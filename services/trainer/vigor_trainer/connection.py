@@ -6,13 +6,17 @@ import time
 from collections.abc import Callable, Sequence
 
 from vigor_client import AllocatorError, Client
-from vigor_proto import Engine, VigorError
+from vigor_proto import BatchProgress, Engine, Policy, VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.engine_checks import is_prepared, unmet_settings, why_too_short
 
 # A first start downloads the model, and vLLM compiles for minutes. The launcher sees a crash.
 _STARTED_ENGINES_WAIT_S = 3600
 _WATCH_EVERY_S = 15
+_LOST_WEIGHTS = (
+    "every engine has lost policy version {version}, which was broadcast and has no folder to load "
+    "again; the run stops, and a resume sends the weights anew"
+)
 
 
 def patient_client(config: Config, urls: Sequence[str], warn: Callable[[str], None]) -> Client:
@@ -68,7 +72,10 @@ def wait_for_engines(
 
 
 class Watch:
-    """Says why a run stands still: the allocator retries quietly until the deadline."""
+    """Says why a run stands still: the allocator retries quietly until the deadline.
+
+    Where waiting cannot help, it cancels the batch, so that the run saves and stops.
+    """
 
     def __init__(self, urls: Sequence[str], warn: Callable[[str], None]) -> None:
         self.batch_id: str | None = None
@@ -81,18 +88,34 @@ class Watch:
         self._done.set()
 
     def _watch(self, urls: Sequence[str]) -> None:
-        earlier = None
+        earlier, was_stranded = None, False
         # The run's own client reports an allocator that does not answer.
         with Client(urls, patience_s=0) as client:
             while not self._done.wait(_WATCH_EVERY_S):
                 with contextlib.suppress(AllocatorError):
-                    for engine in client.engines():
+                    policy = client.policy()
+                    for engine in policy.engines:
                         if engine.state == "out":
                             self._warn(_condition(engine))
                     now = client.progress(self.batch_id) if self.batch_id else None
+                    is_stranded = False
                     if now and now == earlier and now.waiting_for:
                         self._warn(f"no rollout is finishing: {now.waiting_for}")
-                    earlier = now
+                        is_stranded = _is_stranded(now, policy)
+                        # Twice in a row, since the next push may have been just about to begin.
+                        if is_stranded and was_stranded:
+                            self._warn(_LOST_WEIGHTS.format(version=policy.version))
+                            client.cancel(now.id)
+                    earlier, was_stranded = now, is_stranded
+
+
+def _is_stranded(batch: BatchProgress, policy: Policy) -> bool:
+    """Whether only the run's next push could serve the batch, which that push waits for."""
+    if batch.run is None or batch.run != policy.run or policy.pending:
+        return False
+    # An engine that does not answer has no `workers`, and may still have the weights.
+    have_lost = [engine.workers and engine.version is None for engine in policy.engines]
+    return bool(have_lost) and all(have_lost) and not (policy.path or policy.adapter)
 
 
 def _condition(engine: Engine) -> str:

@@ -45,6 +45,7 @@ class Pushes:
             folder=self._open_folder(),
             transport=config.engine.transport,
             broadcast_host=config.engine.broadcast_host,
+            patience_s=config.batch.deadline_s,
         )
         self._cleanup.callback(self._publisher.close)
 

@@ -27,12 +27,12 @@ _ATTEMPTS = 3
 # Long enough for the allocator's health check to notice an engine that has died.
 _RETRY_AFTER_S = 3
 _POLL_S = 0.05
-_ENGINES_WAIT_S = 300
 
 
 class Broadcaster:
-    def __init__(self, client: Client, host: str | None) -> None:
+    def __init__(self, client: Client, host: str | None, patience_s: float) -> None:
         self._client = client
+        self._patience_s = patience_s
         self._host = host
         on_gpu = torch.cuda.is_available()
         self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
@@ -78,11 +78,11 @@ class Broadcaster:
 
     def _answering_engines(self) -> list[Engine]:
         """Waits for one, since engines that are starting or restarting cannot be named yet."""
-        deadline = time.monotonic() + _ENGINES_WAIT_S
+        deadline = time.monotonic() + self._patience_s
         while not (found := [engine for engine in self._client.engines() if engine.workers]):
             if time.monotonic() > deadline:
                 raise VigorError(
-                    f"no engine has answered for {_ENGINES_WAIT_S} s, so the weights cannot be "
+                    f"no engine has answered for {self._patience_s:g} s, so the weights cannot be "
                     "broadcast; the allocator's GET /v1/engines says why"
                 )
             time.sleep(10 * _POLL_S)

@@ -25,6 +25,7 @@ class Publisher:
 
     `model` is the transformers model, sharded or not: it gives the config and the tensors' names,
     never their values. `folder` belongs to this run alone. Tensors travel in the types given.
+    A broadcast waits `patience_s` for an engine to answer.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Publisher:
         folder: Path,
         transport: Literal["folder", "broadcast"] = "folder",
         broadcast_host: str | None = None,
+        patience_s: float = 300,
     ) -> None:
         self._client = client
         self._model = model
@@ -45,7 +47,7 @@ class Publisher:
         self._base: Path | None = None
         self._changes = ChangeDetector()
         self._broadcaster = (
-            Broadcaster(client, broadcast_host) if transport == "broadcast" else None
+            Broadcaster(client, broadcast_host, patience_s) if transport == "broadcast" else None
         )
 
     def publish(self, tensors: NamedTensors, version: int, canary: Canary | None = None) -> Policy:
