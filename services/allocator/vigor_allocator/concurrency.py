@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_PIECE = 512
+_CHUNK = 512
 _CANCELLED_AT_ONCE = 4096
 _TIMEOUT_TICKS = 32
 
@@ -49,10 +49,10 @@ async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """Cancels the tasks, and returns once all have ended, even if the caller is cancelled too."""
     remaining, interruption = list(tasks), None
     while remaining:
-        # In pieces, so that a large batch does not hold up the loop. The newest go first, or they
+        # In chunks, so that a large batch does not hold up the loop. The newest go first, or they
         # would be handed the engines that the oldest free.
-        piece, remaining[-_CANCELLED_AT_ONCE:] = remaining[-_CANCELLED_AT_ONCE:], []
-        while unfinished := [task for task in piece if not task.done()]:
+        chunk, remaining[-_CANCELLED_AT_ONCE:] = remaining[-_CANCELLED_AT_ONCE:], []
+        while unfinished := [task for task in chunk if not task.done()]:
             # Repeated, since a library's own timeout can swallow a cancellation.
             for task in unfinished:
                 task.cancel()
@@ -60,7 +60,7 @@ async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
                 await asyncio.wait(unfinished, timeout=0.5)
             except asyncio.CancelledError as error:
                 interruption = error
-        for task in piece:
+        for task in chunk:
             if not task.cancelled():
                 task.exception()  # Or asyncio would log it as never retrieved.
     if interruption:
@@ -98,8 +98,8 @@ async def peer_timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
             timer.cancel()
 
 
-async def in_pieces(items: Sequence[T], size: int = _PIECE) -> AsyncIterator[Sequence[T]]:
-    """Lets other tasks run between the pieces."""
+async def in_chunks(items: Sequence[T], size: int = _CHUNK) -> AsyncIterator[Sequence[T]]:
+    """Lets other tasks run between the chunks."""
     for start in range(0, len(items), size):
         if start:
             await asyncio.sleep(0)

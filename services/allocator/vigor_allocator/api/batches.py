@@ -12,7 +12,7 @@ from vigor_allocator.api.bodies import json_body
 from vigor_allocator.api.intake import ParsedBatch, read_submission
 from vigor_allocator.api.ndjson import Ndjson
 from vigor_allocator.api.stream import BatchStream
-from vigor_allocator.concurrency import in_pieces
+from vigor_allocator.concurrency import in_chunks
 from vigor_allocator.journal import records
 from vigor_allocator.journal.sizing import size_warnings
 from vigor_allocator.journal.store import BatchGone, BatchState, JournalFull, JournalUnavailable
@@ -128,7 +128,7 @@ class BatchRoutes:
             return
         threshold = BatchSettings.model_validate_json(state.header.settings).success_threshold
         answers: list[records.CallerAnswer] = []
-        async for given in in_pieces(body.rewards):
+        async for given in in_chunks(body.rewards):
             names = [records.ask_blob(each.prompt_id, each.index) for each in given]
             marks = await self._journal.blobs(id, state.attempt, names)
             for each, mark in zip(given, marks, strict=True):

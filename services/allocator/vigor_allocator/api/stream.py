@@ -31,8 +31,8 @@ _ask = msgspec.msgpack.Decoder(Ask).decode
 _prompt = msgspec.msgpack.Decoder(StoredPrompt).decode
 
 
-class _Part(NamedTuple):
-    """A piece of a line, and the blob that it is made from. No group need fit in memory."""
+class _Fragment(NamedTuple):
+    """Some of a line, and the blob that it is made from. No group need fit in memory."""
 
     blob: str
     size: int
@@ -55,8 +55,8 @@ class BatchStream:
                 changed.clear()
                 state, groups = await self._journal.read(*self._batch, "groups", self._seq, _PAGE)
                 asked = await self._open_asks() if state.is_open and state.asks > self._asks else []
-                for parts in (asked, self._group_parts(groups)):
-                    for window in _windows(parts):
+                for fragments in (asked, self._group_fragments(groups)):
+                    for window in _windows(fragments):
                         if chunk := await self._render(window):
                             yield chunk
                             sent_at = time.monotonic()
@@ -73,38 +73,38 @@ class BatchStream:
         await self._journal.mark_delivered(*self._batch)
         yield _summary(state)
 
-    async def _open_asks(self) -> list[_Part]:
+    async def _open_asks(self) -> list[_Fragment]:
         _, entries = await self._journal.read(*self._batch, "asks", self._asks, 4 * _PAGE)
         self._asks += len(entries)
         asks = [_ask(entry) for entry in entries]
         names = [records.ask_blob(ask.prompt_id, ask.index) for ask in asks]
         return [
             # A guessed rollout is deleted if its prompt closes without it.
-            _Part(records.rollout_blob(a.prompt, a.index), a.size, partial(_request, a), True)
+            _Fragment(records.rollout_blob(a.prompt, a.index), a.size, partial(_request, a), True)
             for a, mark in zip(asks, await self._journal.blobs(*self._batch, names), strict=True)
             if mark == records.ASK_OPEN
         ]
 
-    def _group_parts(self, entries: Iterable[bytes]) -> Iterator[_Part]:
+    def _group_fragments(self, entries: Iterable[bytes]) -> Iterator[_Fragment]:
         for group in map(_group, entries):
             self._seq += 1
             head = partial(_group_head, self._seq, group)
-            yield _Part(records.prompt_blob(group.prompt), group.prompt_size, head)
+            yield _Fragment(records.prompt_blob(group.prompt), group.prompt_size, head)
             for number, member in enumerate(group.members, 1):
                 ending = b"," if number < len(group.members) else b"]}\n"
                 render = partial(_member, self._settings, member, ending)
                 name = records.rollout_blob(group.prompt, member.score.index)
-                yield _Part(name, member.size, render)
+                yield _Fragment(name, member.size, render)
 
-    async def _render(self, parts: list[_Part]) -> bytes:
-        blobs = await self._journal.blobs(*self._batch, [part.blob for part in parts])
-        pieces = []
-        for part, blob in zip(parts, blobs, strict=True):
+    async def _render(self, fragments: list[_Fragment]) -> bytes:
+        blobs = await self._journal.blobs(*self._batch, [fragment.blob for fragment in fragments])
+        rendered = []
+        for fragment, blob in zip(fragments, blobs, strict=True):
             if blob is not None:
-                pieces.append(part.render(blob))
-            elif not part.optional:
+                rendered.append(fragment.render(blob))
+            elif not fragment.optional:
                 raise BatchGone(self._batch[0])
-        return _escape_unicode_line_breaks(b"".join(pieces))
+        return _escape_unicode_line_breaks(b"".join(rendered))
 
 
 def _escape_unicode_line_breaks(chunk: bytes) -> bytes:
@@ -114,11 +114,11 @@ def _escape_unicode_line_breaks(chunk: bytes) -> bytes:
     return chunk
 
 
-def _windows(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+def _windows(fragments: Iterable[_Fragment]) -> Iterator[list[_Fragment]]:
     window, size = [], 0
-    for part in parts:
-        window.append(part)
-        size += part.size
+    for fragment in fragments:
+        window.append(fragment)
+        size += fragment.size
         if size >= _WINDOW_BYTES:
             yield window
             window, size = [], 0

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 
-from vigor_allocator.concurrency import in_pieces
+from vigor_allocator.concurrency import in_chunks
 from vigor_allocator.journal.records import CallerAnswer, Fault, Score, decode
 from vigor_allocator.journal.recovery import PromptState, follow
 from vigor_allocator.journal.store import Journal, Lease
@@ -28,7 +28,7 @@ class CallerRewards:
     async def run(self) -> None:
         """Follows the `answers` log. A slot's first answer stands."""
         async for entry in follow(self._journal, self._lease, "answers"):
-            async for answers in in_pieces(decode(entry, type=list[CallerAnswer])):
+            async for answers in in_chunks(decode(entry, type=list[CallerAnswer])):
                 for answer in answers:
                     waiting = self._rewards[answer.prompt_id, answer.index]
                     if not waiting.done():

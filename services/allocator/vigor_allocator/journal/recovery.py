@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from vigor_allocator.concurrency import by_weight, in_pieces, wait_at_most
+from vigor_allocator.concurrency import by_weight, in_chunks, wait_at_most
 from vigor_allocator.journal import records
 from vigor_allocator.journal.records import Fault, Generated, Score, StoredPrompt, StoredTask
 from vigor_allocator.journal.store import BatchGone, Journal, JournalUnavailable, Lease, Log
@@ -42,10 +42,10 @@ class PromptState:
 
 async def recover(journal: Journal, lease: Lease, count: int) -> list[PromptState]:
     prompts = []
-    async for piece in in_pieces(range(count), 4 * _PAGE):
-        names = [name(p) for p in piece for name in (records.prompt_blob, records.task_blob)]
+    async for chunk in in_chunks(range(count), 4 * _PAGE):
+        names = [name(p) for p in chunk for name in (records.prompt_blob, records.task_blob)]
         blobs = await _required_blobs(journal, lease, names)
-        for number, prompt, task in zip(piece, blobs[::2], blobs[1::2], strict=True):
+        for number, prompt, task in zip(chunk, blobs[::2], blobs[1::2], strict=True):
             stored = records.decode(prompt, type=StoredPrompt)
             stored_task = records.decode(task, type=StoredTask)
             prompts.append(PromptState(number, stored, len(prompt), stored_task))
@@ -75,7 +75,7 @@ async def _read_pieces(
         if not ((p := prompts[number]).closed or index in p.generated or index in p.results)
         for piece in range(count)
     ]
-    async for page in in_pieces(wanted, _PAGE):
+    async for page in in_chunks(wanted, _PAGE):
         blobs = await _required_blobs(journal, lease, [records.piece_blob(*each) for each in page])
         for (number, index, _), blob in zip(page, blobs, strict=True):
             prompts[number].pieces.setdefault(index, []).append(records.decode_span(blob))
@@ -86,9 +86,9 @@ async def ungraded_rollouts(
 ) -> AsyncIterator[tuple[PromptState, int, Trajectory]]:
     """The rollouts that an earlier owner journalled and got no reward for."""
     slots = [(p, i) for p in prompts if not p.closed for i in p.generated if i not in p.results]
-    async for piece in in_pieces(slots, _PAGE):
-        names = [records.rollout_blob(prompt.number, index) for prompt, index in piece]
-        for slot, blob in zip(piece, await _required_blobs(journal, lease, names), strict=True):
+    async for chunk in in_chunks(slots, _PAGE):
+        names = [records.rollout_blob(prompt.number, index) for prompt, index in chunk]
+        for slot, blob in zip(chunk, await _required_blobs(journal, lease, names), strict=True):
             yield *slot, records.decode_trajectory(blob)
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from vigor_allocator.concurrency import by_weight, in_pieces
+from vigor_allocator.concurrency import by_weight, in_chunks
 from vigor_allocator.journal.records import Fault, Score
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.metrics import BatchMetrics, round_label
@@ -38,7 +38,7 @@ class PlanLoop:
             _record(planner, results := slots.take_results())
             self._record_lengths(planner, results)
             progress = await self._compute(planner.advance)
-            async for needed in in_pieces(progress.needed, _AT_ONCE):
+            async for needed in in_chunks(progress.needed, _AT_ONCE):
                 slots.need(needed)
             # A group's own records cost about as much as eight slots.
             async for group in by_weight(progress.closed, lambda g: 8 + len(g.rewards), _AT_ONCE):

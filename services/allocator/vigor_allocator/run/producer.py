@@ -6,7 +6,7 @@ from typing import Protocol
 
 import msgspec
 
-from vigor_allocator.concurrency import in_pieces, task_group
+from vigor_allocator.concurrency import in_chunks, task_group
 from vigor_allocator.journal.records import unpack_tokens
 from vigor_allocator.journal.recovery import PromptState
 from vigor_allocator.pool.jobs import PreparedPrompt
@@ -51,9 +51,9 @@ class SingleTurn:
 
     async def prepare(self, prompts: Sequence[PromptState]) -> None:
         """Checks the open prompts, and tokenizes those that came as text or messages."""
-        async for piece in in_pieces([p for p in prompts if not p.closed], _PREPARED_AT_ONCE):
+        async for chunk in in_chunks([p for p in prompts if not p.closed], _PREPARED_AT_ONCE):
             async with task_group() as tasks:
-                for prompt in piece:
+                for prompt in chunk:
                     tasks.create_task(self._prepare(prompt))
 
     async def _prepare(self, prompt: PromptState) -> None:

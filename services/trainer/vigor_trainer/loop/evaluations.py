@@ -18,7 +18,7 @@ from vigor_trainer.publish.threads import in_daemon_thread
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class PendingEvaluation:
     step: int
     """Also the policy version that it scores."""
     batches: list[Batch]
@@ -34,7 +34,7 @@ class Evaluations:
         urls: Sequence[str],
         warn: Callable[[str], None],
     ) -> None:
-        self.pending: deque[Evaluation] = deque()
+        self.pending: deque[PendingEvaluation] = deque()
         """Those whose scores have not been recorded, oldest first."""
         self._config = config
         self._evaluator = Evaluator(config, client, sets, warn)
@@ -62,13 +62,13 @@ class Evaluations:
             rollouts and position.rollouts // rollouts > last.rollouts // rollouts
         )
 
-    def start(self, position: RunPosition) -> Evaluation:
+    def start(self, position: RunPosition) -> PendingEvaluation:
         """The caller must push no later version until its scores are in."""
         batches = self._evaluator.batches(position.step)
         # Now, so that it is served before the next step's batch, which then hides its stragglers.
         self._client.submit(batches[0])
         scores = in_daemon_thread(lambda: self._score(position.step, batches))
-        self.pending.append(Evaluation(position.step, batches, scores))
+        self.pending.append(PendingEvaluation(position.step, batches, scores))
         self._last = position
         return self.pending[-1]
 

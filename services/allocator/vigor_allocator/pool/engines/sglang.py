@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from vigor_allocator.concurrency import in_pieces, task_group
+from vigor_allocator.concurrency import in_chunks, task_group
 from vigor_allocator.pool.engines.api import EngineApi, explained_lora_refusal
 from vigor_allocator.pool.engines.faults import EngineFault, LoadFailed
 from vigor_allocator.pool.engines.http import decode, if_served
@@ -154,7 +154,7 @@ class SglangApi(EngineApi):
         return decode(await self.endpoint.ask("/detokenize", body), _DetokenizedText).text
 
     async def abort(self, request_ids: list[str]) -> None:
-        async for some in in_pieces(request_ids, _ABORTS_AT_ONCE):
+        async for some in in_chunks(request_ids, _ABORTS_AT_ONCE):
             async with task_group() as calls:
                 for id in some:
                     calls.create_task(self.endpoint.ask("/abort_request", {"rid": id}))
