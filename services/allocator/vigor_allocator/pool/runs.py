@@ -56,7 +56,8 @@ def require_may_update(state: PoolState, run: str | None, version: int, now: flo
             f"run: the live run {state.policy.run!r} holds the pool, and an update without a "
             "`run` would pass for one of its own; name a run",
         )
-    # At no higher version, the name is being used to start again.
+    # A displaced run that sends a higher version is trying to go on. With the same or a lower one,
+    # the caller is starting again under the old name, which is allowed.
     if run and run != state.policy.run and version > state.displaced.get(run, version):
         raise _displaced(state, run)
 
@@ -80,7 +81,8 @@ def serves(state: PoolState, run: str | None) -> bool:
 
 
 def why_never_served(state: PoolState, run: str | None) -> str | None:
-    """A batch waits while no run holds the pool, since a restarted allocator has forgotten it."""
+    """Refuses a batch only if another run holds the pool. While none does, the batch waits: a
+    restarted allocator has forgotten its run, and the SDK will set the policy again."""
     is_held = state.policy.origin == "put"
     if run is None or not is_held or run in (state.policy.run, _next_run(state)):
         return None
