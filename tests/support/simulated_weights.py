@@ -85,7 +85,7 @@ class SimulatedWeights:
             # The next good load fails too, and those after it succeed with a layer left behind.
             self._has_moved_layer |= self._has_half_filled_layer
             self.weights, self._has_half_filled_layer = None, "misshapen" in path
-            return error(500, "start (0) + length (128) exceeds dimension size (96).")
+            return error(500, "Call to collective_rpc method failed: ")
         return self._take(path)
 
     def _load_from_disk(self, body):

@@ -67,7 +67,10 @@ class NeedsRestart(EngineFault):
 
     @property
     def blames_weights(self) -> bool:
-        return self.is_bad_path or any(sign in self.reply.lower() for sign in _UNFIT_SIGNS)
+        reply = self.reply.strip().lower()
+        # Some of vLLM's loaders check a shape with an `assert` that has no message.
+        is_bare_assert = reply.endswith("method failed:") or "with error ''" in reply
+        return self.is_bad_path or is_bare_assert or any(sign in reply for sign in _UNFIT_SIGNS)
 
 
 class AwaitsRestart(EngineFault):
