@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 
 from vigor_allocator.concurrency import in_background, peer_timeout, race
-from vigor_allocator.episodes.producer import Episodes
 from vigor_allocator.grading.grader import Grader
 from vigor_allocator.grading.verifiers import Verifiers
 from vigor_allocator.journal.recovery import recover, ungraded_rollouts
@@ -15,6 +14,7 @@ from vigor_allocator.journal.store import BatchState, Journal, JournalUnavailabl
 from vigor_allocator.metrics import BatchMetrics
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.session import PoolSession
+from vigor_allocator.run.episodes import Episodes
 from vigor_allocator.run.plan_loop import PlanLoop
 from vigor_allocator.run.producer import SingleTurn
 from vigor_allocator.run.slots import Slots
