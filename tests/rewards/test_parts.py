@@ -64,6 +64,7 @@ def test_a_functions_parts_stand_beside_its_sum(verifier):
         (told([{"style": None}]), "error", "None as the part 'style'"),
         (told({"style": 1}), "error", "as the part 'style' it gave the int 1"),
         (told([{"": 1}]), "error", "as the name of a part"),
+        (told([{}]), "error", "it gave 0 parts"),
         (told([None]), "invalid_task", "returned None"),
         (told([1e308]), "invalid_task", "not finite"),
         ({"type": "custom", "name": "absent"}, "invalid_task", "'absent'"),

@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 from vigor_agents.chat.history import PastTurn
 from vigor_agents.chat.messages import ChatReply, ChatRequest
 from vigor_agents.chat.parsing import ReplyParser
-from vigor_agents.chat.rendering import Renderer
+from vigor_agents.chat.rendering import TurnRenderer
 from vigor_proto.episodes import TokenizerSample, TurnReply
 from vigor_proto.errors import VigorError, first_line
 
@@ -26,7 +26,7 @@ class ChatModel:
         template_options: dict[str, Any],
         response_template: dict[str, Any] | None = None,
     ) -> None:
-        self.renderer = Renderer(tokenizer, eos_ids, template_options)
+        self.renderer = TurnRenderer(tokenizer, eos_ids, template_options)
         own = response_template or getattr(tokenizer, "response_template", None)
         self.parser = ReplyParser(self.renderer, own)
         self.sample = TokenizerSample(

@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from vigor_agents.chat import reply_formats
 from vigor_agents.chat.history import PastTurn
 from vigor_agents.chat.messages import ChatMessage, ChatReply, ChatRequest, ToolCall
-from vigor_agents.chat.rendering import Renderer
+from vigor_agents.chat.rendering import TurnRenderer
 from vigor_agents.errors import Refusal
 
 _PROBE_CALL = ToolCall("a1b2c3d4e", "zq7_lookup", {"city": "Oslo", "days": 3})
@@ -36,7 +36,7 @@ _PROBE_TOOL = {
 class ReplyParser:
     """Uses the response template that reads back a tool call that the chat template wrote."""
 
-    def __init__(self, renderer: Renderer, own_template: dict[str, Any] | None) -> None:
+    def __init__(self, renderer: TurnRenderer, own_template: dict[str, Any] | None) -> None:
         self._renderer = renderer
         self._template = load_response_template(own_template or reply_formats.WITHOUT_TOOLS)
         self._own_template = self._template if own_template else None

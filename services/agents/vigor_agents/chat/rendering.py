@@ -19,7 +19,7 @@ _MOST_CHARACTERS_A_TOKEN = 64
 _PIECE_CHARACTERS, _TOKENS_ADDED_BY_A_CUT = 2**16, 16
 
 
-class Renderer:
+class TurnRenderer:
     def __init__(self, tokenizer: Any, eos_ids: Iterable[int], options: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._options = options

@@ -9,7 +9,7 @@ import msgspec
 from vigor_agents.chat.messages import ChatMessage, ChatReply, ChatRequest, ToolCall
 from vigor_agents.errors import Refusal
 from vigor_agents.gateway.protocol import (
-    Part,
+    ContentPart,
     StopStrings,
     TokenLimit,
     event,
@@ -18,18 +18,18 @@ from vigor_agents.gateway.protocol import (
 )
 
 
-class _Block(Part):
+class _ContentBlock(ContentPart):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
 
 
-class _Message(msgspec.Struct):
+class _AnthropicMessage(msgspec.Struct):
     role: str
-    content: str | list[_Block]
+    content: str | list[_ContentBlock]
 
     def plain(self) -> Iterator[ChatMessage]:
         """Each result of a tool is a message of its own to a chat template."""
@@ -53,7 +53,7 @@ class _Message(msgspec.Struct):
             yield ChatMessage(self.role, joined_text(texts), "".join(thoughts), tuple(calls))
 
 
-class _Tool(msgspec.Struct):
+class _AnthropicTool(msgspec.Struct):
     name: str
     description: str = ""
     input_schema: dict[str, Any] | None = None
@@ -66,10 +66,10 @@ class _Tool(msgspec.Struct):
 
 
 class MessagesRequest(msgspec.Struct):
-    messages: list[_Message]
+    messages: list[_AnthropicMessage]
     model: str = ""
-    system: str | list[Part] | None = None
-    tools: list[_Tool] | None = None
+    system: str | list[ContentPart] | None = None
+    tools: list[_AnthropicTool] | None = None
     tool_choice: dict[str, Any] | None = None
     max_tokens: TokenLimit | None = None
     stop_sequences: StopStrings | None = None

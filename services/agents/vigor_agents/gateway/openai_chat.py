@@ -9,7 +9,7 @@ import msgspec
 from vigor_agents.chat.messages import ChatMessage, ChatReply, ChatRequest, ToolCall
 from vigor_agents.errors import Refusal
 from vigor_agents.gateway.protocol import (
-    Part,
+    ContentPart,
     StopString,
     StopStrings,
     TokenLimit,
@@ -22,21 +22,21 @@ from vigor_agents.gateway.protocol import (
 _ROLES = {"developer": "system", "function": "tool"}
 
 
-class _Function(msgspec.Struct):
+class _CalledFunction(msgspec.Struct):
     name: str
     arguments: Any = ""
 
 
-class _Call(msgspec.Struct):
-    function: _Function
+class _OpenAiToolCall(msgspec.Struct):
+    function: _CalledFunction
     id: str = ""
 
 
-class _Message(msgspec.Struct):
+class _OpenAiMessage(msgspec.Struct):
     role: str
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_OpenAiToolCall] | None = None
     tool_call_id: str | None = None
 
     def plain(self) -> ChatMessage:
@@ -54,7 +54,7 @@ class _Message(msgspec.Struct):
 
 
 class ChatCompletion(msgspec.Struct):
-    messages: list[_Message]
+    messages: list[_OpenAiMessage]
     model: str = ""
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None

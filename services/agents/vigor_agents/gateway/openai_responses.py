@@ -11,7 +11,7 @@ import msgspec
 from vigor_agents.chat.messages import ChatMessage, ChatReply, ChatRequest, ToolCall
 from vigor_agents.errors import Refusal
 from vigor_agents.gateway.protocol import (
-    Part,
+    ContentPart,
     TokenLimit,
     event,
     joined_text,
@@ -22,14 +22,14 @@ from vigor_agents.gateway.protocol import (
 _Event = tuple[str, dict[str, Any]]
 
 
-class _Item(msgspec.Struct):
+class _InputItem(msgspec.Struct):
     type: str = "message"
     role: str = ""
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     call_id: str = ""
     name: str = ""
     arguments: Any = ""
-    output: str | list[Part] | None = None
+    output: str | list[ContentPart] | None = None
 
     @property
     def is_the_models(self) -> bool:
@@ -48,7 +48,7 @@ class _Item(msgspec.Struct):
         return ChatMessage(role, joined_text(self.content))
 
 
-class _Tool(msgspec.Struct):
+class _ResponsesTool(msgspec.Struct):
     type: str
     name: str = ""
     description: str | None = None
@@ -67,10 +67,10 @@ class _TextOptions(msgspec.Struct):
 
 
 class ResponsesRequest(msgspec.Struct):
-    input: str | list[_Item]
+    input: str | list[_InputItem]
     model: str = ""
     instructions: str | None = None
-    tools: list[_Tool] | None = None
+    tools: list[_ResponsesTool] | None = None
     tool_choice: str | dict[str, Any] | None = None
     max_output_tokens: TokenLimit | None = None
     text: _TextOptions | None = None
@@ -94,12 +94,14 @@ class ResponsesRequest(msgspec.Struct):
         if isinstance(self.tool_choice, dict):
             raise refuse_constraint("a tool_choice that names a tool")
         items = (
-            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+            [_InputItem(role="user", content=self.input)]
+            if isinstance(self.input, str)
+            else self.input
         )
         messages = [ChatMessage("system", self.instructions)] if self.instructions else []
         for is_the_models, run in groupby(items, lambda item: item.is_the_models):
             in_a_row = list(run)
-            messages += _replies(in_a_row) if is_the_models else map(_Item.plain, in_a_row)
+            messages += _replies(in_a_row) if is_the_models else map(_InputItem.plain, in_a_row)
         return ChatRequest(
             messages,
             [tool.as_function() for tool in self.tools or ()],
@@ -143,9 +145,9 @@ class ResponsesRequest(msgspec.Struct):
         )
 
 
-def _replies(items: list[_Item]) -> list[ChatMessage]:
+def _replies(items: list[_InputItem]) -> list[ChatMessage]:
     """One reply is up to three kinds of item in a row: its reasoning, its text, and its calls."""
-    replies: list[list[_Item]] = []
+    replies: list[list[_InputItem]] = []
     for item in items:
         goes_on = replies and (item.type == "function_call" or replies[-1][-1].type == "reasoning")
         if not goes_on:

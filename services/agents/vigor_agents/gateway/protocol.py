@@ -55,12 +55,12 @@ def event(data: Any, name: str | None = None) -> bytes:
     return heading + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     type: str
     text: str = ""
 
 
-def joined_text(content: str | Sequence[Part] | None) -> str:
+def joined_text(content: str | Sequence[ContentPart] | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     for part in content:

@@ -30,7 +30,7 @@ from vigor_service.user_code import users_traceback
 _MOST_CHARACTERS = 4 * 2**20
 
 
-class _Stopped(BaseException):
+class _AgentStopped(BaseException):
     """Raised inside an agent's thread. `except Exception` does not catch it."""
 
 
@@ -59,7 +59,7 @@ class _EpisodeThread(threading.Thread):
         self._report(ended)
 
     def stop(self) -> None:
-        """Cancels an async agent. Any other, or any at a second call, gets `_Stopped`."""
+        """Cancels an async agent. Any other, or any at a second call, gets `_AgentStopped`."""
         with self._lock:
             cancel, self._cancel = self._cancel, None
             if cancel:
@@ -67,7 +67,7 @@ class _EpisodeThread(threading.Thread):
                     cancel()
             elif self._may_stop:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Stopped)
+                    ctypes.c_ulong(self.ident or 0), ctypes.py_object(_AgentStopped)
                 )
 
     async def _cancellable(self, running: Awaitable[Any]) -> Any:

@@ -38,7 +38,7 @@ class BatchView:
     """The id and temperature of each prompt that has had a turn here."""
 
 
-class _Branch(NamedTuple):
+class _TurnTokens(NamedTuple):
     """All the tokens up to the end of a turn, and the engine that has them cached."""
 
     token_ids: "array[int]"
@@ -50,7 +50,7 @@ class Turns:
         self._journal = journal
         self._pool = pool
         self._batches: OrderedDict[tuple[str, str], BatchView] = OrderedDict()
-        self._branches: OrderedDict[tuple[str, str], _Branch] = OrderedDict()
+        self._branches: OrderedDict[tuple[str, str], _TurnTokens] = OrderedDict()
         self._cached_tokens = 0
 
     async def batch(self, episode: EpisodeAttempt) -> BatchView:
@@ -83,7 +83,7 @@ class Turns:
             batch = await self.batch(episode)
             _require_room(batch.settings, stored_bytes + len(context))
             reply, home = await self._generate(
-                episode, batch, asked, key, _Branch(token_ids, home), is_guess=is_guess
+                episode, batch, asked, key, _TurnTokens(token_ids, home), is_guess=is_guess
             )
             blob = records.encode_trajectory(reply.model_copy(update={"text": ""}))
             turn = records.encode(StoredTurn(asked.parent, context, blob))
@@ -92,7 +92,7 @@ class Turns:
             reply = records.decode_trajectory(records.decode(stored, type=StoredTurn).reply)
         token_ids.extend(reply.token_ids)
         turn_id = id_of_turn(key, reply)
-        self._remember(episode, turn_id, _Branch(token_ids, home))
+        self._remember(episode, turn_id, _TurnTokens(token_ids, home))
         return TurnReply.model_construct(
             id=turn_id, token_ids=reply.token_ids, finish_reason=reply.finish_reason
         )
@@ -103,7 +103,7 @@ class Turns:
         batch: BatchView,
         asked: TurnRequest,
         key: str,
-        context: _Branch,
+        context: _TurnTokens,
         *,
         is_guess: bool,
     ) -> tuple[Trajectory, Link | None]:
@@ -129,7 +129,7 @@ class Turns:
         seed = slot_seed(settings.seed, settings.step, f"{prompt_id}/{index}/{key}", 0)
         return await session.generate(prepared, seed, Priority(needed=not is_guess)), prepared.home
 
-    async def _branch(self, episode: EpisodeAttempt, turn_id: str | None) -> _Branch:
+    async def _branch(self, episode: EpisodeAttempt, turn_id: str | None) -> _TurnTokens:
         """Taken out of the cache, since a turn is seldom continued twice."""
         if turn_id is not None and (cached := self._branches.pop(_key(episode, turn_id), None)):
             self._cached_tokens -= len(cached.token_ids)
@@ -143,9 +143,9 @@ class Turns:
             turn, reply = found
             parts += [records.pack_tokens(reply.token_ids), turn.context]
             turn_id = turn.parent
-        return _Branch(array("i", b"".join(reversed(parts))), None)
+        return _TurnTokens(array("i", b"".join(reversed(parts))), None)
 
-    def _remember(self, episode: EpisodeAttempt, turn_id: str, branch: _Branch) -> None:
+    def _remember(self, episode: EpisodeAttempt, turn_id: str, branch: _TurnTokens) -> None:
         if (key := _key(episode, turn_id)) not in self._branches:
             self._branches[key] = branch
             self._cached_tokens += len(branch.token_ids)

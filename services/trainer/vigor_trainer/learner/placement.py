@@ -28,7 +28,7 @@ from vigor_trainer.learner.scorer import Scorer
 
 
 @dataclass(frozen=True)
-class _Unit:
+class _ShardUnit:
     """A layer, or the rest of the model. It is placed, cast and sharded as one."""
 
     module: nn.Module
@@ -83,14 +83,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _units(scorer: Scorer) -> list[_Unit]:
+def _units(scorer: Scorer) -> list[_ShardUnit]:
     model = scorer.model
     rest = dict(model.named_parameters(remove_duplicate=False))
     layers = []
     for prefix, layer in _layers(model, "", set(model._no_split_modules or ())):
         names = [name for name, _ in layer.named_parameters(prefix, remove_duplicate=False)]
-        layers.append(_Unit(layer, {name: rest.pop(name) for name in names}))
-    return [*layers, _Unit(scorer, rest)]
+        layers.append(_ShardUnit(layer, {name: rest.pop(name) for name in names}))
+    return [*layers, _ShardUnit(scorer, rest)]
 
 
 def _layers(module: nn.Module, prefix: str, classes: set[str]) -> Iterator[tuple[str, nn.Module]]:
@@ -102,7 +102,7 @@ def _layers(module: nn.Module, prefix: str, classes: set[str]) -> Iterator[tuple
 
 
 def _slots(
-    model: nn.Module, unit: _Unit, precision: Precision
+    model: nn.Module, unit: _ShardUnit, precision: Precision
 ) -> Iterator[tuple[nn.Module, str, torch.dtype]]:
     for name in unit.parameters:
         owner, _, attribute = name.rpartition(".")
@@ -116,7 +116,7 @@ def _place_buffers(model: nn.Module, precision: Precision, ranks: Ranks) -> None
         setattr(model.get_submodule(owner), attribute, _from_rank_0(buffer, dtype, ranks))
 
 
-def _place_parameters(unit: _Unit, precision: Precision, ranks: Ranks) -> None:
+def _place_parameters(unit: _ShardUnit, precision: Precision, ranks: Ranks) -> None:
     for name, parameter in {id(p): (name, p) for name, p in unit.parameters.items()}.values():
         value = _from_rank_0(parameter, precision.stored(name, parameter.requires_grad), ranks)
         # A swap keeps the object, and so the ties. Assigning `data` fails on an empty parameter.
@@ -133,7 +133,7 @@ def _from_rank_0(tensor: Tensor, dtype: torch.dtype, ranks: Ranks) -> Tensor:
     return value
 
 
-def _shard(unit: _Unit, precision: Precision, mesh: DeviceMesh, offload: bool) -> None:
+def _shard(unit: _ShardUnit, precision: Precision, mesh: DeviceMesh, offload: bool) -> None:
     # FSDP gathers a unit in one type, so a unit with a float32 router is gathered uncast.
     is_uniform = all(precision.computed(name) == precision.dtype for name in unit.parameters)
     types = MixedPrecisionPolicy(

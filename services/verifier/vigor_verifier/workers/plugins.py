@@ -100,8 +100,8 @@ def _verdict(returned: Any) -> dict[str, Any] | None:
         return {"reward": _number(returned, "a reward")}
     parts = dict(returned)
     detail = parts.pop("detail") if isinstance(parts.get("detail", 0), str | None) else None
-    if len(parts) > MAX_REWARD_PARTS:
-        raise _BadReturn(f"it gave {len(parts)} parts, and the limit is {MAX_REWARD_PARTS}")
+    if not 0 < len(parts) <= MAX_REWARD_PARTS:
+        raise _BadReturn(f"it gave {len(parts)} parts, and a reward has 1 to {MAX_REWARD_PARTS}")
     for name in parts:
         if not (
             isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST_PART_NAME
