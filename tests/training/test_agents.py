@@ -131,6 +131,8 @@ def test_an_environment_needs_no_file_and_no_usual_column(write):
     prompts, warnings = prompts_of(write(FUNCTION, "\nlevel;goal\n1;a,b\n"), "--data.eval=rows")
     assert [prompt.agent.data for prompt in prompts] == [{"level": "1", "goal": "a,b"}]
     assert "also in data.train" in warnings[0]
+    prompts, _ = prompts_of(write(FUNCTION, "My games,\nquestion,level\nReady?,1\n"))
+    assert [prompt.agent.data for prompt in prompts] == [{"question": "Ready?", "level": "1"}]
 
 
 def test_tools_give_no_reward_so_their_rows_need_answers(write):

@@ -25,7 +25,8 @@ _DELIMITERS = ",;\t|"
 class Source:
     """The rows of a file or dataset.
 
-    A CSV file's header is the first line with a `key_column`, or if none is needed, its first line.
+    A CSV file's header is the first line with a `key_column`. If no line has one and none is
+    needed, it is the first that is not empty.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class Source:
             if is_json:
                 yield from _json(text, self._key_columns)
             else:
-                yield from _csv(text, self._key_columns if self._needs_key_column else None)
+                yield from _csv(text, self._key_columns, self._needs_key_column)
 
     def _parquet(self, path: Path) -> Iterator[dict[str, Any]]:
         import pyarrow.parquet
@@ -200,10 +201,15 @@ def _has_any(record: dict[str, Any], columns: Collection[str]) -> bool:
     return any(column_name(name) in columns for name in record)
 
 
-def _csv(text: IO[str], key_columns: Collection[str] | None) -> Iterator[SourceRow]:
+def _csv(text: IO[str], key_columns: Collection[str], needs_one: bool) -> Iterator[SourceRow]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    lines = _lines(text)
-    above, header, delimiter = _find_header(lines, key_columns)
+    try:
+        above, header, delimiter = _find_header(lines := _lines(text), key_columns)
+    except ValueError:
+        if needs_one:
+            raise
+        text.seek(0)
+        above, header, delimiter = _find_header(lines := _lines(text), None)
     plain_header = list(map(column_name, header))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = above + 1
