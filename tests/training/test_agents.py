@@ -128,7 +128,9 @@ def test_an_environment_needs_no_file_and_no_usual_column(write):
     prompts, warnings = prompts_of(write(FUNCTION), "--data.eval=seeds:3")
     assert (len(prompts), prompts[0].messages, prompts[0].agent.data) == (1000, [], {})
     assert not warnings
-    prompts, warnings = prompts_of(write(FUNCTION, "\nlevel;goal\n1;a,b\n"), "--data.eval=rows")
+    prompts, warnings = prompts_of(
+        write(FUNCTION, "Levels;\n\nlevel;goal\n1;a,b\n"), "--data.eval=rows"
+    )
     assert [prompt.agent.data for prompt in prompts] == [{"level": "1", "goal": "a,b"}]
     assert "also in data.train" in warnings[0]
     prompts, _ = prompts_of(write(FUNCTION, "My games,\nquestion,level\nReady?,1\n"))

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
+from statistics import median_low
 from typing import IO, Any, cast
 
 from vigor_proto import VigorError
@@ -25,8 +26,8 @@ _DELIMITERS = ",;\t|"
 class Source:
     """The rows of a file or dataset.
 
-    A CSV file's header is the first line with a `key_column`. If no line has one and none is
-    needed, it is the first that is not empty.
+    A CSV file's header is the first line with a `key_column`. If none is needed, a line that is as
+    wide as the rows will do too.
     """
 
     def __init__(
@@ -203,13 +204,11 @@ def _has_any(record: dict[str, Any], columns: Collection[str]) -> bool:
 
 def _csv(text: IO[str], key_columns: Collection[str], needs_one: bool) -> Iterator[SourceRow]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    try:
-        above, header, delimiter = _find_header(lines := _lines(text), key_columns)
-    except ValueError:
-        if needs_one:
-            raise
+    if not needs_one:
+        key_columns = [*key_columns, *_last_heading(islice(_lines(text), 2 * _LINES_ABOVE_HEADER))]
         text.seek(0)
-        above, header, delimiter = _find_header(lines := _lines(text), None)
+    lines = _lines(text)
+    above, header, delimiter = _find_header(lines, key_columns)
     plain_header = list(map(column_name, header))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = above + 1
@@ -227,19 +226,27 @@ def _csv(text: IO[str], key_columns: Collection[str], needs_one: bool) -> Iterat
         raise ValueError(f"the row on line {number} has a stray quote ({error})") from None
 
 
-def _find_header(
-    lines: Iterator[str], key_columns: Collection[str] | None
-) -> tuple[int, list[str], str]:
+def _last_heading(lines: Iterable[str]) -> list[str]:
+    """The last cell of the first line that is as wide as most, which a title is not."""
+    filled = [line for line in lines if line.strip(f"{_DELIMITERS} \r\n")]
+    tables = [
+        list(csv.reader((line.rstrip(f"{each} \r\n") for line in filled), delimiter=each))
+        for each in _DELIMITERS
+    ]
+    widths = [median_low(map(len, rows)) if rows else 0 for rows in tables]
+    rows = tables[widths.index(max(widths))]
+    return [column_name(row[-1]) for row in rows if len(row) >= max(widths)][:1]
+
+
+def _find_header(lines: Iterator[str], key_columns: Collection[str]) -> tuple[int, list[str], str]:
     for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER + 1), 1):
-        for delimiter in _DELIMITERS if key_columns else max(_DELIMITERS, key=line.count):
+        for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [column_name(cell) for cell in cells]
-            if any(name in key_columns if key_columns else name for name in header):
+            if any(name in key_columns for name in header):
                 if twice := {name for name in header if name and header.count(name) > 1}:
                     raise ValueError(f"its header has the column {min(twice)!r} twice")
                 return number, [cell.strip() for cell in cells], delimiter
-    if not key_columns:
-        raise ValueError("it has no header")
     raise ValueError(
         f"no header has one of the columns {', '.join(key_columns)}; "
         'name yours, as in [data] columns = { question = "…", answer = "…" }'
