@@ -48,6 +48,8 @@ class Run:
         self._loading: dict[int, asyncio.Task[None]] = {}
 
     async def tokens_a_second(self) -> float:
+        # An idle connection would be closed just as training ends, and lose the push.
+        self._stack.api.headers["connection"] = "close"
         await self._push(0)
         for step in range(1, WARM_UP_STEPS + 1):
             await self._take_step(step)
