@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaModel
 
-from benchmarks.learning import report, smollm, tiny_study
+from benchmarks.learning import report, smollm, smollm_top, tiny_study
+from benchmarks.learning.policy import Answer
 from benchmarks.learning.results import NotRunError, Point, Results, Scenario
 from benchmarks.learning.search import SearchSpace, climb
 from benchmarks.learning.setups import BEST, VIGOR
@@ -33,32 +34,41 @@ def test_sampled_rewards_match_the_exact_pass_rate(regime):
 
 
 def test_a_worked_sum_adds_one_term_in_each_step():
-    assert smollm.worked_sum([23, 45, 17, 30]) == ("23+45+17+30=", "68+17+30=85+30=115\n")
+    assert smollm.worked_sum([23, 45, 17, 30]) == "23+45+17+30=68+17+30=85+30=115\n"
 
 
-def test_the_prefix_tree_and_the_cache_agree_with_a_plain_forward_pass():
+@pytest.fixture
+def layers():
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    layers = LlamaModel(
-        LlamaConfig(vocab_size=13, num_hidden_layers=2, initializer_range=0.3, **sizes)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4}
+    config = LlamaConfig(
+        vocab_size=13, num_hidden_layers=3, num_key_value_heads=2, initializer_range=0.3, **sizes
     )
+    return LlamaModel(config)
+
+
+def test_the_top_layers_sample_and_score_as_the_whole_model_does(layers):
     embeddings = layers.embed_tokens.weight.detach()
-    policy, problems = smollm.SmolPolicy(layers, embeddings, terms=3), [*range(30), *range(30)]
+    texts = smollm.worked_sums()[:4]
+    states = smollm_top.frozen_states(layers, embeddings, texts, trained=2)
+    policy = smollm_top.TopLayersPolicy(layers, embeddings, states)
+    totals = torch.tensor([9, 10, 15, 16])  # As in 23+45+17=68+17=85.
+    whole = (layers(texts).last_hidden_state[:, totals - 1] @ embeddings[:10].T).log_softmax(2)
 
-    def plain(answer):
-        prompt = smollm._problems(3)[answer.problem][0]
-        hidden = layers(torch.tensor([prompt + answer.tokens[:-1]])).last_hidden_state[0]
-        return (hidden[len(prompt) - 1 :] @ embeddings.T).log_softmax(1).detach()
+    answers = policy.sample([0, 1, 2, 3] * 2000, np.random.default_rng(0))
+    first_digits = np.bincount([answer.tokens[0] for answer in answers[::4]], minlength=10)
+    assert first_digits / 2000 == pytest.approx(whole[0, 0].exp().tolist(), abs=0.03)
 
-    class Halves:
-        def random(self, shape):
-            return np.full(shape, 0.5)
-
-    for answer in policy.sample(problems, Halves()):
-        assert (plain(answer).exp().cumsum(1) < 0.5).sum(1).tolist() == list(answer.tokens)
-    answers = policy.sample(problems, np.random.default_rng(0))
-    expected = torch.cat([plain(a)[range(len(a.tokens)), a.tokens] for a in answers])
-    torch.testing.assert_close(policy.prepare(answers)()[0], expected, atol=1e-4, rtol=0)
+    answers = [*set(answers), Answer(0, tuple(texts[0, totals].tolist()))]
+    expected, rewards, table = [], [], whole.tolist()
+    for problem, tokens in answers:
+        is_right = True
+        for choice, right in enumerate(texts[problem, totals].tolist()):
+            expected.append(table[problem][choice][tokens[choice]] if is_right else 0)
+            is_right &= tokens[choice] == right
+        rewards.append(is_right)
+    assert policy.prepare(answers)()[0].tolist() == pytest.approx(expected, abs=1e-4)
+    assert list(map(policy.reward, answers)) == rewards
 
 
 @pytest.mark.parametrize(
