@@ -17,21 +17,20 @@ def main() -> None:
         "--results", type=Path, help="another file of runs; a new one starts afresh"
     )
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--plot", type=Path, help="where to draw the tiny model's curves")
+    parser.add_argument("--plot", type=Path, help="where to draw the curves")
     args = parser.parse_args()
     if args.results and not args.results.exists() and not args.train:
         parser.error(f"{args.results} does not exist; add --train to make it")
     torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)
-    if args.study == "smollm":
-        tables = smollm_study.tables(Results(args.results or smollm_study.RESULTS, args.train))
-    else:
-        study = tiny_study.TinyStudy(Results(args.results or tiny_study.RESULTS, args.train))
-        tables = study.tables()
-        if args.plot:
-            curves = {regime: study.curves(regime) for regime in study.studies}
-            report.plot(curves, tiny_study.BUDGET, args.plot)
-    for table in tables:
+    build, stored, budget = {
+        "tiny": (tiny_study.TinyStudy, tiny_study.RESULTS, tiny_study.BUDGET),
+        "smollm": (smollm_study.SmolStudies, smollm_study.RESULTS, smollm_study.BUDGET),
+    }[args.study]
+    study = build(Results(args.results or stored, args.train))
+    if args.plot:
+        report.plot({name: study.curves(name) for name in study.studies}, budget, args.plot)
+    for table in study.tables():
         print(f"{table}\n", flush=True)
 
 

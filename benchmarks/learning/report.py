@@ -13,6 +13,7 @@ from vigor_cli.compare.analysis import Estimate, Floats, estimate
 Runs = Sequence[Sequence[Point]]
 """One set-up's curves, in the order of the seeds."""
 
+_MATCHED = ("pass_at_1", "pass_at_8")
 _COLOURS = ("#000000", "#009e73", "#d55e00", "#0072b2", "#999999")
 
 
@@ -26,18 +27,20 @@ def values_at(runs: Runs, field: str, rollouts: float | Floats) -> Floats:
     )
 
 
-def rollouts_to_match(runs: Runs, baseline: Runs, budget: int) -> Estimate:
-    """When the mean pass@1 and pass@8 are first both as high as the baseline's after `budget`.
+def rollouts_to_match(
+    runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = _MATCHED
+) -> Estimate:
+    """When the means of `fields` are first all as high as the baseline's after `budget`.
 
     The interval is when the two edges of the 95% band of the differences, paired by seed, are.
     """
     grid = _grid(runs)
     bands = [
         _band(values_at(runs, field, grid) - values_at(baseline, field, budget)[:, None])
-        for field in ("pass_at_1", "pass_at_8")
+        for field in fields
     ]
     mean, low, high = (
-        float(grid[met.argmax()]) if met.any() else None for met in np.minimum(*bands) >= 0
+        float(grid[met.argmax()]) if met.any() else None for met in np.min(bands, 0) >= 0
     )
     return Estimate(mean, high, low)
 
@@ -57,8 +60,8 @@ def cost_table(by_setup: Mapping[str, Runs], budget: int) -> str:
     return markdown(["set-up", *heads], rows)
 
 
-def share_cell(runs: Runs, baseline: Runs, budget: int) -> str:
-    needed = rollouts_to_match(runs, baseline, budget)
+def share_cell(runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = _MATCHED) -> str:
+    needed = rollouts_to_match(runs, baseline, budget, fields)
     return (
         f"not by {_grid(runs)[-1] / budget:.0%}" if needed.mean is None else _share(needed, budget)
     )

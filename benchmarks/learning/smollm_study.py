@@ -1,6 +1,6 @@
 """The study on SmolLM2: for each start, tune each method on one seed and measure it on five."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from benchmarks.learning.search import SearchSpace, climb
 from benchmarks.learning.setups import BEST, PLAIN, REPLAYED, VIGOR, grpo, until_correct, vigor
 from benchmarks.learning.smollm import STARTS
 from benchmarks.learning.smollm_top import starting_policy
-from benchmarks.learning.study import Arm, Study, if_run, with_rates
+from benchmarks.learning.study import REPORTED_SEEDS, Arm, Study, with_rates
 
 RESULTS = Path(__file__).with_name("smollm.jsonl")
 BUDGET = 3072
@@ -53,28 +53,36 @@ class SmolStudy:
     def curves(self) -> dict[str, report.Runs]:
         return {name: self.study.runs(arm) for name, arm in self.arms.items()}
 
-    def costs(self) -> str:
-        return report.cost_table(self.curves(), BUDGET)
+    def tables(self) -> Iterator[str]:
+        curves = self.curves()
+        yield report.cost_table(curves, BUDGET)
+        rows = [
+            [name, report.share_cell(curves[name], curves[PLAIN], BUDGET, ["pass_at_1"])]
+            for name in _WITH_REPLAY
+        ]
+        yield report.markdown(["set-up", "rollouts to match pass@1 alone"], rows)
+        yield report.quality_table(curves, BUDGET // 2)
+        if self.study.scenario.name == "taught":
+            yield self._long_run(PLAIN, share=3, seeds=5)
+            yield self._long_run(BEST, share=1, seeds=4)
 
-    def long_runs(self) -> str:
-        """Both run about three times as long as they need to reach plain GRPO's final score."""
-        plain = self.study.runs(self.arms[PLAIN]._replace(share=3))
-        best = self.study.runs(self.arms[BEST]._replace(share=1))
-        return "\n\n".join(
-            [
-                report.quality_table({PLAIN: plain, BEST: best}, BUDGET),
-                report.quality_table({PLAIN: plain}, 3 * BUDGET),
-            ]
-        )
+    def _long_run(self, name: str, share: int, seeds: int) -> str:
+        """Three times as long as the set-up needs to reach plain GRPO's final score."""
+        runs = self.study.runs(self.arms[name]._replace(share=share), REPORTED_SEEDS[:seeds])
+        return report.quality_table({name: runs}, share * BUDGET)
 
 
-def tables(results: Results) -> Iterator[str]:
-    def table(start: str, of: Callable[[SmolStudy], str]) -> str:
-        return f"{start}\n\n{if_run(lambda: of(SmolStudy(results, start)))}"
+class SmolStudies:
+    def __init__(self, results: Results) -> None:
+        self.studies = {start: SmolStudy(results, start) for start in STARTS}
 
-    for start in STARTS:
-        yield table(start, SmolStudy.costs)
-    yield table("taught", SmolStudy.long_runs)
+    def curves(self, start: str) -> dict[str, report.Runs]:
+        return self.studies[start].curves()
+
+    def tables(self) -> Iterator[str]:
+        for start, study in self.studies.items():
+            yield start
+            yield from study.tables()
 
 
 def _searched(study: Study, space: SearchSpace, share: float, trials: int) -> Arm:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaModel
 
-from benchmarks.learning import report, smollm, smollm_top, tiny_study
+from benchmarks.learning import report, smollm, smollm_study, smollm_top, tiny_study
 from benchmarks.learning.policy import Answer
 from benchmarks.learning.results import NotRunError, Point, Results, Scenario
 from benchmarks.learning.search import SearchSpace, climb
@@ -139,3 +139,6 @@ def test_the_manual_shows_the_stored_runs(stored):
     manual = (ROOT / "docs/learning.md").read_text()
     for regime in stored.studies:
         assert report.cost_table(stored.curves(regime), tiny_study.BUDGET) in manual
+    smol = smollm_study.SmolStudies(Results(smollm_study.RESULTS, train=False))
+    for start in smol.studies:
+        assert report.cost_table(smol.curves(start), smollm_study.BUDGET) in manual
