@@ -327,6 +327,7 @@ def test_the_trainer_scores_episodes_as_both_sampled_them(client, allocator, eng
 
 
 def test_lora_training_matches_both(client, allocator, engines, run, models, tmp_path):
+    client.end_run()  # A trainer does not displace a live run.
     sections = {"allocator": {"url": allocator.url}, "trainer": {"lora": {"rank": 8}}}
     with each_generates(engines.values()), Training(tmp_path, models[1], 4, **sections) as training:
         wait_until(training.has_ended, "the run", timeout=300)
@@ -339,6 +340,7 @@ def test_training_outlasts_the_death_and_return_of_an_engine(
     client, allocator, engines, run, models, tmp_path
 ):
     vllm, sglang = engines.values()
+    client.end_run()
     with Training(tmp_path, models[0], steps=10**6, allocator={"url": allocator.url}) as training:
         with each_generates([vllm, sglang]):
             training.go_on_for(3)
