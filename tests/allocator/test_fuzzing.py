@@ -55,7 +55,13 @@ def fuzz(operation, mode, server, accepted):
     def one(case, strategy):
         if strategy and mode == GenerationMode.POSITIVE and operation.label in TAKE_PROMPTS:
             make_plausible(case.body, strategy)
+        if mode == GenerationMode.POSITIVE and operation.label == "POST /v1/episodes/claim":
+            case.body["wait_s"] = 0
         reply = case.call_and_validate(checks=CHECKS, timeout=120)
+        if operation.label == "PUT /v1/lease" and reply.status_code == 204:
+            # Or the next run's request would wait for this lease to lapse.
+            run = {"run": case.body["run"]}
+            httpx.delete(f"{server.url}/v1/lease", params=run, trust_env=False).raise_for_status()
         if reply.status_code == 202:
             accepted.append(name := reply.json()["id"])
             httpx.delete(f"{server.url}/v1/batches/{name}", trust_env=False).raise_for_status()
