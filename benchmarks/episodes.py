@@ -6,8 +6,11 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+import httpx
+import numpy as np
 import psutil
 
 from tests.support.processes import Server, redis_server, vigor_server
@@ -24,13 +27,8 @@ class Measured(NamedTuple):
     seconds: float
     cpu_s: dict[str, float]
 
-    def ms_a_turn(self, less: "Measured | None" = None) -> dict[str, float]:
-        """With `less`, only for the turns that this run has beyond that one's."""
-        turns = self.turns - (less.turns if less else 0)
-        return {
-            name: 1000 * (cpu_s - (less.cpu_s[name] if less else 0)) / turns
-            for name, cpu_s in self.cpu_s.items()
-        }
+    def ms_a_turn(self) -> dict[str, float]:
+        return {name: 1000 * cpu_s / self.turns for name, cpu_s in self.cpu_s.items()}
 
 
 class Services(NamedTuple):
@@ -48,6 +46,10 @@ class Services(NamedTuple):
             "workers": service.children(),
         }
         return {name: sum(sum(p.cpu_times()[:2]) for p in each) for name, each in processes.items()}
+
+    def turns_started(self) -> float:
+        lines = httpx.get(f"{self.allocator.url}/metrics", verify=False).text.splitlines()
+        return sum(float(x.split()[-1]) for x in lines if "queue_wait_seconds_count" in x)
 
     def play(self, episodes: int, turns: int, tool_s: float = 0) -> Measured:
         agent = {"name": "agent", "data": {"turns": turns, "tool_s": tool_s}}
@@ -91,11 +93,22 @@ def _show(name: str, ms: dict[str, float]) -> None:
 
 
 def growth() -> None:
-    with services(step_ms=0, places=512) as running:
+    """The episodes advance about in step, so the count of all their turns says where they are."""
+    episodes, counts, used = 192, [], []
+    with services(step_ms=0, places=512) as running, ThreadPoolExecutor(1) as thread:
         running.play(64, 2)
-        runs = {turns: running.play(96, turns) for turns in (1, 11, 40, 50)}
-    _show("turns 2 to 11", runs[11].ms_a_turn(less=runs[1]))
-    _show("turns 41 to 50", runs[50].ms_a_turn(less=runs[40]))
+        before, playing = running.turns_started(), thread.submit(running.play, episodes, 52)
+        while not wait([playing], timeout=0.25).done:
+            counts.append(running.turns_started() - before)
+            used.append(running.cpu_s())
+        playing.result()
+    for first, last in ((2, 11), (21, 30), (41, 50)):
+        ends = [(first - 1) * episodes, last * episodes]
+        cpu_s = {name: np.interp(ends, counts, [each[name] for each in used]) for name in used[0]}
+        ms = {
+            name: 1000 * (end - start) / (ends[1] - ends[0]) for name, (start, end) in cpu_s.items()
+        }
+        _show(f"turns {first} to {last}", ms)
 
 
 def at_scale() -> None:
