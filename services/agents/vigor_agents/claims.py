@@ -134,7 +134,7 @@ class Claims:
         try:
             await self._post(assignment, "result", result)
         except Rejected as rejection:
-            if rejection.status not in (404, 409, 410):
+            if not rejection.is_attempt_lost:
                 cause = f"the allocator refused the episode's result: {rejection}"
                 failure = EpisodeResult(attempt=assignment.attempt, error=cause[:1000])
                 await self._post(assignment, "result", failure)

@@ -219,7 +219,7 @@ class Play:
             if rejection.status == 413:
                 self._tokens -= len(turn.context_ids)
                 raise self._limit("max_tokens") from None
-            self.is_lost = rejection.status in (404, 409, 410)
+            self.is_lost = rejection.is_attempt_lost
             raise self.fail(f"the allocator refused a turn: {rejection}") from None
         except Exception as error:
             raise self.crash(error) from None

@@ -26,6 +26,11 @@ class Rejected(VigorError):
         super().__init__(detail)
         self.status = status
 
+    @property
+    def is_attempt_lost(self) -> bool:
+        """The episode or its batch has ended, or gone on to another attempt."""
+        return self.status in (404, 409, 410)
+
 
 class Upstream:
     """The replicas of one service. One is used until it fails, and then the next."""

@@ -36,7 +36,7 @@ class RedisFindings:
     """The largest journal that its `maxmemory` has room for."""
 
 
-def judge(facts: Mapping[str, Any]) -> RedisFindings:
+def findings_from(facts: Mapping[str, Any]) -> RedisFindings:
     """`facts` are the fields of INFO and CONFIG that could be read. Raises if it cannot serve."""
     if facts.get("cluster_enabled"):
         raise _refusal(_NO_CLUSTER)
@@ -101,7 +101,7 @@ async def _inspect(redis: Redis, prefix: str) -> RedisFindings:
         facts |= await redis.info()
     with contextlib.suppress(ResponseError):
         facts["appendfsync"] = (await redis.config_get("appendfsync")).get("appendfsync")
-    findings = judge(facts)
+    findings = findings_from(facts)
     try:
         await redis.register_script(_PROBE)([prefix])
         async with peer_timeout(TIMEOUT_S), redis.pubsub() as subscription:
