@@ -23,6 +23,8 @@ COMMANDS = {
     "prepare": "write what the containers of Compose or the chart run",
     "serve": "start one service: allocator, verifier, agents or engine",
 }
+ERROR_FILE = "VIGOR_ERROR_FILE"
+"""`vigor_rl` names a file in this variable. A rank's error goes there, to become an exception."""
 _OVERRIDE = re.compile(r"--[\w-]+\.")
 
 
@@ -44,11 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.configure(parser)
         return command.run(_parse(parser, chosen.arguments)) or 0
     except VigorError as error:
-        return _fail(str(error))
+        return _fail(chosen.command, str(error))
     except ModuleNotFoundError as error:
         return _fail(
+            chosen.command,
             f"`vigor {chosen.command}` needs the package {error.name!r}; "
-            "install vigor-rl with the extra for that service, or with [all]"
+            "install vigor-rl with the extra for that service, or with [all]",
         )
     except KeyboardInterrupt:
         return 130
@@ -75,8 +78,18 @@ def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argpars
     return args
 
 
-def _fail(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
+def hand_over_error(message: str) -> None:
+    """Several processes may fail, so each appends its message and a NUL."""
+    with open(os.environ[ERROR_FILE], "ab") as file:  # noqa: PTH123
+        file.write(message.encode(errors="backslashreplace") + b"\0")
+
+
+def _fail(command: str, message: str) -> int:
+    # A service inherits the variable too, but its error belongs in its log.
+    if command != "serve" and ERROR_FILE in os.environ:
+        hand_over_error(message)
+    else:
+        print(f"error: {message}", file=sys.stderr)
     return 1
 
 

@@ -32,9 +32,10 @@ def run(args: argparse.Namespace) -> int:
     return launch_training(args.config, args.overrides)
 
 
-def launch_training(path: Path, overrides: Sequence[str]) -> int:
+def launch_training(path: Path, overrides: Sequence[str], name: str = "") -> int:
+    """`name` is what to call the config, if its file is only a temporary one."""
     config = load_config(path, overrides)
-    print(f"checking {path}, its data and its model", flush=True)
+    print(f"checking {name or path}, its data and its model", flush=True)
     check_inputs(config)
     folder = RunFolder(config.run.dir)
     with folder.claimed():

@@ -7,7 +7,7 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -54,6 +54,8 @@ class LocalStack:
         self._stop = stop
         self._log_dir = log_dir
         self.api_key = os.environ.get("VIGOR_API_KEY", "")
+        self.urls: dict[str, str] = {}
+        """Of each service that was started, by its name."""
         self._services: dict[str, Child] = {}
         self._engines: dict[str, tuple[Launch, EngineWatch]] = {}
         self._ports: set[int] = set()
@@ -95,6 +97,13 @@ class LocalStack:
                 print(f"warning: restarting the {name}: {watch.reason}", file=sys.stderr)
                 self._children.stop([self._services[name]], grace_s=_ENGINE_STOP_S)
                 self._start_engine(name, launch, watch.probe.kind)
+
+    def watch_until(self, condition: Callable[[], bool]) -> bool:
+        """Checks the services meanwhile. False if a signal came first."""
+        while not (self._stop.is_set or condition()):
+            self.check()
+            time.sleep(_POLL_S)
+        return not self._stop.is_set
 
     def close(self) -> None:
         for _, watch in self._engines.values():
@@ -194,6 +203,7 @@ class LocalStack:
             self._log_dir.mkdir(parents=True, exist_ok=True)
             env = self._environment(launch)
             self._services[name] = self._children.start(name, launch.command, env, log)
+        self.urls[name] = launch.url
         return launch.url
 
     def _port(self, arguments: list[str]) -> int:

@@ -30,19 +30,28 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     Data, models and plugin files are looked for beside the file, then in the working directory.
     """
     path = Path(path).expanduser()
-    sections = _read_toml(path)
+    sections = read_toml(path)
     _override(sections, _parse_overrides(overrides))
     if isinstance(run := sections.setdefault("run", {}), dict):
-        run.setdefault("dir", f"runs/{path.stem}")
+        run.setdefault("dir", default_run_dir(path))
+    return config_of(sections, path.absolute().parent, str(path))
+
+
+def default_run_dir(config_file: Path) -> str:
+    return f"runs/{config_file.stem}"
+
+
+def config_of(sections: Table, folder: Path, name: str) -> Config:
+    """Files are looked for in `folder` first. An error calls the config `name`."""
     try:
         config = Config.model_validate(sections)
     except ValidationError as error:
         faults = field_faults([_explained(fault) for fault in error.errors()])
-        raise VigorError(f"{path}: {describe_faults(faults)}") from None
-    return _with_adapter(_with_absolute_paths(config, path.absolute().parent))
+        raise VigorError(f"{name}: {describe_faults(faults)}") from None
+    return _with_adapter(_with_absolute_paths(config, folder))
 
 
-def _read_toml(path: Path) -> Table:
+def read_toml(path: Path) -> Table:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)

@@ -91,6 +91,12 @@ def changes_since(stored: dict[str, Any], config: Config) -> list[Change]:
     return [Change(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
 
 
+def defining_settings(sections: dict[str, Any]) -> dict[str, Any]:
+    """The settings, by dotted key, that decide what each step learns."""
+    settings = (Change(key, None, value) for key, value in _flat(sections))
+    return {s.key: s.new for s in settings if s.alters_results and not s.alters_length}
+
+
 def _without_secret_flags(arguments: list[str]) -> Iterator[str]:
     remaining = iter(arguments)
     for argument in remaining:

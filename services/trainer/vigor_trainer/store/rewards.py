@@ -21,7 +21,7 @@ def reward_fingerprints(plugins: Sequence[str]) -> dict[str, str]:
     fingerprints = {}
     for plugin in plugins:
         source, _, function = plugin.rpartition(":")
-        file = Path(source) if source.endswith(".py") else _file_of_module(source)
+        file = Path(source) if source.endswith(".py") else file_of_module(source)
         if file:
             with contextlib.suppress(OSError):
                 fingerprints[f"{Path(source).name}:{function}"] = _digest(file)
@@ -51,7 +51,7 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()[:12]
 
 
-def _file_of_module(name: str) -> Path | None:
+def file_of_module(name: str) -> Path | None:
     """Searches where the verifier does, but imports nothing: the user's code runs only there."""
     folders, origin = [*sys.path, str(Path.cwd())], None
     for part in name.split("."):

@@ -1,0 +1,1 @@
+"""Training and serving from a script or a notebook."""
