@@ -14,6 +14,8 @@ MAX_REWARD_PARTS = 64
 LONGEST_PART_NAME = 128
 LONGEST_DETAIL = 2000
 """Characters of a rollout's `detail`. The rest is dropped."""
+LONGEST_FOUND_ANSWER = 200
+"""Characters of a rollout's `found_answer`. The rest is dropped."""
 
 PartName = Annotated[str, Field(min_length=1, max_length=LONGEST_PART_NAME)]
 AgentReward = float | Annotated[dict[PartName, float], Field(max_length=MAX_REWARD_PARTS)]

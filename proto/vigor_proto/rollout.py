@@ -165,6 +165,10 @@ class Rollout(Trajectory):
     """Whether it solved the task, whatever else its reward holds."""
     detail: str | None = None
     """What the verifier said."""
+    answered: bool | None = None
+    """Whether the verifier found an answer or a program in it. Null if it did not look for one."""
+    found_answer: str | None = None
+    """The first 200 characters of that answer. Null for a program."""
     passed: int | None = None
     total: int | None = None
     advantage: float

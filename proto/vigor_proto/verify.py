@@ -53,6 +53,10 @@ class Verdict(Reply):
     passed: int | None = None
     total: int | None = None
     detail: str | None = None
+    answered: bool | None = None
+    """Whether an answer or a program was found. Null if the task looks for neither."""
+    found_answer: str | None = None
+    """The first 200 characters of that answer. Null for a program."""
     failure: Literal["function", "timeout", "setup"] | None = None
     """With `error`, where asking again may not help. `function`: a reward function or the judge
     gave no reward for this completion. `timeout`: a function hung on it. `setup`: this verifier

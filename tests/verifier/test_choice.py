@@ -16,7 +16,7 @@ def chosen(options, reply, answer_format="any", **setting):
     graded = (
         grade_choice(read_choices(options, k), reply, answer_format, **setting) for k in letters
     )
-    return "".join(letter for letter, (paid, _) in zip(letters, graded, strict=True) if paid)
+    return "".join(letter for letter, each in zip(letters, graded, strict=True) if each.is_right)
 
 
 @pytest.mark.parametrize(

@@ -133,3 +133,20 @@ def test_generated_requests_get_no_server_error(verifier):
             assert case.call(base_url=verifier.server.url, timeout=120).status_code < 500
 
         call()
+
+
+def test_a_verdict_says_which_answer_was_found(verifier):
+    math = math_item("3", "\\boxed{4}", "It is 3", "\\boxed{" + "9" * 300 + "}", format="boxed")
+    choice = {"type": "choice", "options": ["Oxygen", "Argon"], "answer": "B"}
+    parts = {"type": "parts", "parts": {"correct": {"task": math["task"], "weight": 2}}}
+    results = verifier.verify(
+        math,
+        math | {"task": parts},
+        {"task": choice, "completions": ["Answer: A", ""]},
+        custom_item("as_told", "1", "any"),
+    )
+    assert [[(v["answered"], v["found_answer"]) for v in each] for each in results] == [
+        *[[(True, "4"), (False, None), (True, "9" * 200)]] * 2,
+        [(True, "A"), (False, None)],
+        [(None, None)],
+    ]

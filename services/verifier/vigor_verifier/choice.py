@@ -9,6 +9,7 @@ from functools import cached_property
 
 from vigor_proto.golds import UnusableGold
 from vigor_proto.tasks import OPTION_LETTERS
+from vigor_verifier.found import Grade, quoted
 from vigor_verifier.math.conclusion import (
     closing_clause,
     last_said,
@@ -18,7 +19,7 @@ from vigor_verifier.math.conclusion import (
 )
 from vigor_verifier.math.extent import own_answer
 from vigor_verifier.math.extraction import LONGEST_ANSWER
-from vigor_verifier.math.grader import Answer, AnswerComparer, no_answer, quoted
+from vigor_verifier.math.grader import Answer, AnswerComparer, no_answer
 from vigor_verifier.math.last_number import last_number
 
 _MARKUP = re.compile(r"\\(?:text\w*|math(?:rm|bf|it|sf)|boxed|q?quad)\b|\\[,;! ()\[\]]|[*$`{}\"“”]")
@@ -172,7 +173,7 @@ def grade_choice(
     answer_format: str,
     prompt: str = "",
     finish_reason: str | None = None,
-) -> tuple[bool, str]:
+) -> Grade:
     """Whether the reply, which holds no reasoning, is right; and the answer found in it."""
     text, is_cut_off = own_answer(reply, prompt, finish_reason)
     stated, text = stated_or_said(text, answer_format)
@@ -180,10 +181,11 @@ def grade_choice(
         text = text.strip()
         stated = _declared(text) or (None if is_cut_off else _unmarked(choices, text, prompt))
     if not stated or len(stated) > LONGEST_ANSWER:
-        return False, no_answer(stated, answer_format, is_cut_off)
+        return Grade(False, no_answer(stated, answer_format, is_cut_off))
     named = choices.named(stated, prompt)
     names = f"option {', '.join(sorted(named))}" if named else "no one option"
-    return named == {choices.answer}, f"{quoted(stated)} ({names})"
+    found = quoted(stated)
+    return Grade(named == {choices.answer}, f"answer: {found} ({names})", found)
 
 
 def _declared(text: str) -> str | None:

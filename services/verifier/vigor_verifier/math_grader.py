@@ -67,10 +67,8 @@ class MathGrader:
             return dict.fromkeys(completions, self._unanswered(lost))
         if "fault" in reply:
             return dict.fromkeys(completions, Verdict(status="invalid_task", detail=reply["fault"]))
-        return {
-            text: _scored(correct, detail)
-            for text, (correct, detail) in zip(completions, reply["grades"], strict=True)
-        }
+        grades = zip(completions, reply["grades"], strict=True)
+        return {text: _scored(*grade) for text, grade in grades}
 
     def _unanswered(self, lost: WorkerLost) -> Verdict:
         if lost.exit_code == -signal.SIGPROF:
@@ -78,8 +76,16 @@ class MathGrader:
         return Verdict(status="error", detail=str(lost))
 
 
-def _scored(correct: bool, detail: str) -> Verdict:
-    return Verdict(status="ok", reward=float(correct), passed=int(correct), total=1, detail=detail)
+def _scored(correct: bool, detail: str, found_answer: str | None = None) -> Verdict:
+    return Verdict(
+        status="ok",
+        reward=float(correct),
+        passed=int(correct),
+        total=1,
+        detail=detail,
+        answered=found_answer is not None,
+        found_answer=found_answer,
+    )
 
 
 _TOO_LONG = _scored(False, f"the completion is over {_LONGEST_COMPLETION:,} characters long")

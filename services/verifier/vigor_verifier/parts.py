@@ -34,6 +34,8 @@ def weighted_sum(task: PartsTask, verdicts: Mapping[str, Verdict]) -> Verdict:
         passed=main.passed if main else None,
         total=main.total if main else None,
         detail="\n".join(details) or None,
+        answered=main.answered if main else None,
+        found_answer=main.found_answer if main else None,
         paid=any(verdict.paid for verdict in verdicts.values()),
     )
 

@@ -154,6 +154,8 @@ def _member(settings: BatchSettings, member: GroupMember, ending: bytes, blob: b
         rewards=score.rewards or {CORRECT: score.reward},
         correct=correctness_of(score.reward, score.rewards) >= settings.success_threshold,
         detail=score.detail,
+        answered=score.answered,
+        found_answer=score.found_answer,
         passed=score.passed,
         total=score.total,
         round=member.round,

@@ -28,7 +28,7 @@ from vigor_allocator.pool.session import PoolSession
 from vigor_allocator.pool.types import Priority
 from vigor_proto import Verdict, VigorError
 from vigor_proto.batches import BatchSettings
-from vigor_proto.rewards import LONGEST_DETAIL, Reward, correctness_of
+from vigor_proto.rewards import LONGEST_DETAIL, LONGEST_FOUND_ANSWER, Reward, correctness_of
 from vigor_proto.rollout import FinishReason
 
 _LONGEST_PAUSE_S = 2.0
@@ -135,9 +135,7 @@ class Grader:
             match verdict:
                 case Verdict(status="ok", reward=float(reward)) if math.isfinite(reward):
                     self._functions.succeeded(task, paid=verdict.paid)
-                    said = verdict.detail and verdict.detail[:LONGEST_DETAIL]
-                    facts = verdict.passed, verdict.total, verdict.rewards, said
-                    return Score(prompt.number, index, reward, *facts)
+                    return _score(prompt.number, index, reward, verdict)
                 case Verdict(status="invalid_task"):
                     return Fault(prompt.number, index, f"invalid task: {detail}")
                 case Refused():
@@ -158,3 +156,17 @@ class Grader:
                 await asyncio.sleep(RETRY_PAUSES_S[function_failures - 1])
             else:
                 await asyncio.sleep(backoff_s(tries, _LONGEST_PAUSE_S))
+
+
+def _score(prompt: int, index: int, reward: float, verdict: Verdict) -> Score:
+    return Score(
+        prompt,
+        index,
+        reward,
+        passed=verdict.passed,
+        total=verdict.total,
+        rewards=verdict.rewards,
+        detail=verdict.detail and verdict.detail[:LONGEST_DETAIL],
+        answered=verdict.answered,
+        found_answer=verdict.found_answer and verdict.found_answer[:LONGEST_FOUND_ANSWER],
+    )

@@ -135,6 +135,8 @@ class Score(Record, gc=False):
     detail: str | None = None
     has_stalled: bool = False
     """A limit ended its episode before it had earned anything."""
+    answered: bool | None = None
+    found_answer: str | None = None
 
 
 class Fault(Record):

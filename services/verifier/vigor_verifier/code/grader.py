@@ -100,15 +100,19 @@ class CodeGrader:
         source = await asyncio.to_thread(extract) if len(text) > LONG_TEXT else extract()
         if not source.strip():
             detail = f"the completion {'was cut off with no whole' if is_cut else 'has no'} program"
-            return Verdict(status="ok", reward=0.0, passed=0, total=len(suite.cases), detail=detail)
+            total = len(suite.cases)
+            return Verdict(
+                status="ok", reward=0.0, passed=0, total=total, detail=detail, answered=False
+            )
         name = hashlib.sha256(source.encode(errors="surrogatepass")).digest()
         limits = task.time_limit_s, task.memory_limit_mb
         key = (suite.digest, name, len(task.prefix), task.language, task.scoring, *limits)
         try:
             suite_run = SuiteRun(self.pool, task, suite, source, toolchain)
-            return await self._verdicts.get(key, suite_run.run)
+            verdict = await self._verdicts.get(key, suite_run.run)
         except (UnusableTestError, SandboxError) as error:
             return unjudged(error)
+        return verdict.model_copy(update={"answered": True})
 
 
 def unjudged(error: UnusableTestError | SandboxError) -> Verdict:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,7 @@ from vigor_proto.gym import NOT_INSTALLED, why_refused
 from vigor_proto.tasks import GymTask
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.code.grader import unjudged
+from vigor_verifier.found import quoted
 from vigor_verifier.gym.answers import answer_in, is_wrongly_accepted, why_not_scored
 from vigor_verifier.sandbox.pool import SandboxPool, SandboxWorker
 from vigor_verifier.sandbox.protocol import (
@@ -141,8 +143,10 @@ async def _run(worker: SandboxWorker, task: GymTask, answers: list[str]) -> dict
 def _verdict(task: GymTask, answer: str, score: float | str) -> Verdict:
     if score == 1 and is_wrongly_accepted(task, answer):
         score = f"{answer[:100]!r} is not the entry's answer, though the scorer accepts it"
+    found = quoted(answer) or None
+    scored = partial(Verdict, status="ok", total=1, answered=bool(found), found_answer=found)
     if isinstance(score, str):
-        return Verdict(status="ok", reward=0.0, passed=0, total=1, detail=score)
+        return scored(reward=0.0, passed=0, detail=score)
     reward = score if task.partial_credit else float(score == 1)
     detail = f"the scorer gives {answer[:100]!r} {score:g}"
-    return Verdict(status="ok", reward=reward, passed=int(score == 1), total=1, detail=detail)
+    return scored(reward=reward, passed=int(score == 1), detail=detail)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry
 
+from vigor_proto.rewards import LONGEST_FOUND_ANSWER
 from vigor_proto.tasks import JudgeTask, MathTask
 from vigor_proto.verify import Verdict, VerifyItem
 from vigor_verifier.code.result_cache import ResultCache
@@ -31,8 +32,8 @@ _SAME_ANSWER = (
     "or meaning as the reference, however it is written. Score 0 if it differs, is incomplete, "
     "offers several answers, or leaves work undone."
 )
-# How the math grader's detail quotes the answer that it found, and marks one as unfinished.
-_FOUND, _LONGEST_QUOTE, _UNSOLVED = "answer: ", 200, " (equal, but not worked out)"
+# How the math grader's detail marks an answer as unfinished.
+_UNSOLVED = " (equal, but not worked out)"
 _END_OF_REPLY = 2000
 
 
@@ -79,7 +80,8 @@ class Judge:
             ruling = "accepted" if is_right else "refused"
             detail = f"{verdict.detail}; the judge {ruling} it: {opinion.detail}"
             scored = {"reward": float(is_right), "passed": int(is_right), "detail": detail}
-            return verdict.model_copy(update=scored | {"paid": True})
+            answered = verdict.answered or is_right
+            return verdict.model_copy(update=scored | {"answered": answered, "paid": True})
 
         reasons = item.finish_reasons or ["stop"] * len(verdicts)
         return await asyncio.gather(*map(review_one, verdicts, item.completions, reasons))
@@ -118,12 +120,10 @@ async def _ask(server: JudgeServer, messages: Messages, reply: str) -> Opinion:
 
 def _refused_answer(task: MathTask, verdict: Verdict, reply: str, finish_reason: str) -> str | None:
     """What the judge is to compare with the gold. None where the rules' verdict stands."""
-    detail = verdict.detail or ""
-    if verdict.reward != 0 or detail.endswith(_UNSOLVED):
+    if verdict.reward != 0 or (verdict.detail or "").endswith(_UNSOLVED):
         return None
-    if not detail.startswith(_FOUND):
+    if (answer := verdict.found_answer) is None:
         # The judge must not excuse a missing marker, or guess what a cut-off reply would say.
         is_free_form = task.format == "any" and finish_reason == "stop"
         return reply[-_END_OF_REPLY:].strip() if is_free_form else None
-    answer = detail.removeprefix(_FOUND)
-    return answer if len(answer) < _LONGEST_QUOTE else reply[-_END_OF_REPLY:]
+    return answer if len(answer) < LONGEST_FOUND_ANSWER else reply[-_END_OF_REPLY:]

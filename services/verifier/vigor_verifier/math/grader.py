@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import product
 
 from vigor_proto.golds import UnusableGold, gold_answer
+from vigor_verifier.found import Grade, quoted
 from vigor_verifier.math.answers import parse
 from vigor_verifier.math.conclusion import (
     LONGEST_BARE_ANSWER,
@@ -28,8 +29,6 @@ from vigor_verifier.math.tokens import Token, tokenize
 from vigor_verifier.math.tree import Expr, symbols_in, walk
 from vigor_verifier.math.unsolved import is_solved
 from vigor_verifier.math.vocabulary import ARTICLES
-
-_QUOTED_CHARACTERS = 200
 
 _NOT_A_NUMBER = ("list", "set", "tuple", "matrix", "chain", "words", "i", "plus_minus", "infinity")
 _SAYS_NOTHING = {*"{}()[].,;:?!-_^#\\'\"", r"\frac", r"\sqrt", r"\text", r"\end", r"\dots"}
@@ -93,7 +92,7 @@ def grade(
     tolerance: float,
     prompt: str = "",
     finish_reason: str | None = None,
-) -> tuple[bool, str]:
+) -> Grade:
     """Whether the reply, which holds no reasoning, is right; and the answer found in it."""
     # To "how many ten thousands (万)?", the answer 300万 is 300.
     if not prompt.isascii() and (scale := _ASKED_SCALE.search(prompt)) and gold.number is not None:
@@ -108,11 +107,12 @@ def grade(
         else:
             stated = concluding_words(text)
     if not stated or len(stated) > LONGEST_ANSWER:
-        return False, no_answer(stated, answer_format, is_cut_off)
+        return Grade(False, no_answer(stated, answer_format, is_cut_off))
     comparer = AnswerComparer(tolerance, prompt)
     is_right = comparer.says(gold, stated)
     is_unsolved = comparer.met_unsolved and not is_right
-    return is_right, quoted(stated) + (" (equal, but not worked out)" if is_unsolved else "")
+    found, remark = quoted(stated), " (equal, but not worked out)" if is_unsolved else ""
+    return Grade(is_right, f"answer: {found}{remark}", found)
 
 
 def no_answer(stated: str | None, answer_format: str, is_cut_off: bool) -> str:
@@ -120,10 +120,6 @@ def no_answer(stated: str | None, answer_format: str, is_cut_off: bool) -> str:
         return f"the answer is over {LONGEST_ANSWER:,} characters long"
     cause = " before it was cut off" if is_cut_off else ""
     return "no complete answer" + _IN_FORMAT.get(answer_format, "") + cause
-
-
-def quoted(answer: str) -> str:
-    return "answer: " + answer[:_QUOTED_CHARACTERS].encode(errors="replace").decode()
 
 
 class AnswerComparer:

@@ -10,10 +10,11 @@ from typing import Any
 
 from vigor_proto.golds import UnusableGold
 from vigor_verifier.choice import grade_choice, read_choices
+from vigor_verifier.found import Grade
 from vigor_verifier.math.grader import grade, read_gold
 from vigor_verifier.workers.child import Handler, serve_jobs
 
-_Grader = Callable[..., tuple[bool, str]]
+_Grader = Callable[..., Grade]
 
 # The same text would raise these again, so an `error` would be retried until its batch failed.
 # Any other exception ends the worker, and is an `error`.
@@ -53,12 +54,12 @@ def _grader(job: dict[str, Any]) -> _Grader:
     return partial(grade, read_gold(job["answer"]), tolerance=job["tolerance"], **shared)
 
 
-def _grade(grader: _Grader, text: str, reason: str | None, cpu_s: float) -> tuple[bool, str]:
+def _grade(grader: _Grader, text: str, reason: str | None, cpu_s: float) -> Grade:
     _allow_cpu(cpu_s)
     try:
         return grader(text, finish_reason=reason)
     except _FAULTS_OF_TEXT as error:
-        return False, _logged("the answer", error)
+        return Grade(False, _logged("the answer", error))
 
 
 def _logged(what: str, error: Exception) -> str:
