@@ -5,6 +5,7 @@ import argparse
 import contextlib
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
@@ -12,13 +13,19 @@ from typing import NamedTuple
 import httpx
 import numpy as np
 import psutil
+from pydantic_core import to_json
 
 from tests.support.processes import Server, redis_server, vigor_server
 from tests.support.simulated_agents import save_simulated_tokenizer, simulated_agents
 from tests.support.simulated_engine import simulated_engine_process
+from vigor_agents.gateway.openai_chat import ChatCompletion
+from vigor_agents.gateway.protocol import decoder
 from vigor_client import Client
 
 _GROUP = 8
+_WINDOWS = ((2, 11), (21, 30), (41, 50))
+_LONG = 60
+"""Past the last window, which would otherwise hold the work of ending the episodes."""
 
 
 class Measured(NamedTuple):
@@ -51,8 +58,8 @@ class Services(NamedTuple):
         lines = httpx.get(f"{self.allocator.url}/metrics", verify=False).text.splitlines()
         return sum(float(x.split()[-1]) for x in lines if "queue_wait_seconds_count" in x)
 
-    def play(self, episodes: int, turns: int, tool_s: float = 0) -> Measured:
-        agent = {"name": "agent", "data": {"turns": turns, "tool_s": tool_s}}
+    def play(self, episodes: int, turns: int, **data: float) -> Measured:
+        agent = {"name": "agent", "data": {"turns": turns, **data}}
         prompts = [
             {"id": str(n), "text": f"Problem {n}.", "agent": agent, "task": {"type": "episode"}}
             for n in range(episodes // _GROUP)
@@ -93,22 +100,45 @@ def _show(name: str, ms: dict[str, float]) -> None:
 
 
 def growth() -> None:
+    """An agent whose history stays short is the baseline: its windows differ only by noise."""
+    with services(step_ms=0, places=512) as running:
+        running.play(64, 2)
+        for name, remembers in (("whole history", _LONG), ("history of 10 turns", 10)):
+            print(name)
+            for (first, last), ms in _by_window(running, remembers).items():
+                _show(f"  turns {first} to {last}", ms)
+    print(f"the request alone: {_request_ms(6):.2f} ms at turn 6, {_request_ms(45):.2f} at turn 45")
+
+
+def _by_window(running: Services, remembers: int) -> dict[tuple[int, int], dict[str, float]]:
     """The episodes advance about in step, so the count of all their turns says where they are."""
     episodes, counts, used = 192, [], []
-    with services(step_ms=0, places=512) as running, ThreadPoolExecutor(1) as thread:
-        running.play(64, 2)
-        before, playing = running.turns_started(), thread.submit(running.play, episodes, 52)
+    with ThreadPoolExecutor(1) as thread:
+        before = running.turns_started()
+        playing = thread.submit(running.play, episodes, _LONG, remembers=remembers)
         while not wait([playing], timeout=0.25).done:
             counts.append(running.turns_started() - before)
             used.append(running.cpu_s())
         playing.result()
-    for first, last in ((2, 11), (21, 30), (41, 50)):
+
+    def ms_a_turn(name: str, first: int, last: int) -> float:
         ends = [(first - 1) * episodes, last * episodes]
-        cpu_s = {name: np.interp(ends, counts, [each[name] for each in used]) for name in used[0]}
-        ms = {
-            name: 1000 * (end - start) / (ends[1] - ends[0]) for name, (start, end) in cpu_s.items()
-        }
-        _show(f"turns {first} to {last}", ms)
+        start, end = np.interp(ends, counts, [each[name] for each in used])
+        return 1000 * (end - start) / (ends[1] - ends[0])
+
+    return {window: {name: ms_a_turn(name, *window) for name in used[0]} for window in _WINDOWS}
+
+
+def _request_ms(turn: int) -> float:
+    """The part that must grow: the agent writes its whole history, and the gateway reads it."""
+    exchange = [
+        {"role": "user", "content": "The tool's result number 10."},
+        {"role": "assistant", "content": " w12345" * 54},
+    ]
+    body, read = {"messages": exchange * turn}, decoder(ChatCompletion)
+    return timeit.timeit(
+        lambda: read(to_json(body)).request(), timer=time.process_time, number=1000
+    )
 
 
 def at_scale() -> None:

@@ -12,6 +12,7 @@ from aiohttp import test_utils, web
 from tests.support.pools import Replica, eventually, prompt
 from tests.support.processes import ROOT, vigor_server
 from vigor_allocator.pool.engines.detect import detect
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.faults import EngineFault, LoadFailed, UnknownToken
 from vigor_allocator.pool.engines.http import Connections
 from vigor_allocator.pool.engines.loaded import LoadedWeights
@@ -30,7 +31,7 @@ def capture(dialect, name):
 
 
 def request(max_tokens=4, token_ids=(1, 2, 3), temperature=1.0):
-    return GenerationRequest(list(token_ids), max_tokens, temperature, Sampling())
+    return GenerationRequest(EncodedTokens.of(list(token_ids)), max_tokens, temperature, Sampling())
 
 
 def loaded(label="default"):

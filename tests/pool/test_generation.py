@@ -54,7 +54,7 @@ async def test_text_is_tokenized_once_and_only_ids_travel(engine, replica, diale
     text = await session.prepare(prompt(text="hi"))
     chat = await session.prepare(prompt(messages=[{"role": "user", "content": "hi"}]))
     await asyncio.gather(*(session.start(text, seed) for seed in range(4)))
-    assert (text.token_ids, bytes(chat.token_ids)) == ([104, 105], b"<user>hi")
+    assert (text.token_ids.tolist(), bytes(chat.token_ids.tolist())) == ([104, 105], b"<user>hi")
     assert sim.counts["/tokenize"] == 4  # Two of them read the template's end of turn.
     assert all(r.get("prompt", r.get("input_ids")) == [104, 105] for r in sim.requests)
 
@@ -261,7 +261,7 @@ async def test_one_engines_rejection_does_not_cost_a_prompt_that_another_serves(
     assert len(await allocator.generate(20)) == 20
     session = await allocator.open()
     for _ in range(10):
-        assert (await session.prepare(prompt(text="hi"))).token_ids == [104, 105]
+        assert (await session.prepare(prompt(text="hi"))).token_ids.tolist() == [104, 105]
     good.broken_routes = {"/v1/completions": 400, "/tokenize": 400}
     prepared = await session.prepare(prompt(1))
     jobs = asyncio.gather(*(session.start(prepared, s) for s in range(200)), return_exceptions=True)

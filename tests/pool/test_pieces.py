@@ -4,6 +4,7 @@ from array import array
 
 import pytest
 
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.sampling import GenerationRequest, Piece
 from vigor_allocator.pool.pieces import join
 from vigor_proto.batches import Sampling
@@ -22,7 +23,9 @@ async def joined(token_ids, cut, ending, stop=()):
         places = range(len(token_ids))[first:end]
         return Span(array("i", token_ids[first:end]), array("f", [-n for n in places]), version)
 
-    prompt = GenerationRequest([1], 99, 1.0, Sampling(stop=list(stop)), {CLOSING: "</answer>"})
+    prompt = GenerationRequest(
+        EncodedTokens.of([1]), 99, 1.0, Sampling(stop=list(stop)), {CLOSING: "</answer>"}
+    )
     last = Piece(span(cut, None, 4), "not to be trusted", ending)
     return await join(prompt, [span(0, cut, 3)], last, decode)
 

@@ -128,9 +128,12 @@ def endless(episode):
 
 
 def takes_turns(episode):
-    """For the simulated engines. The row gives the number of turns, and the tool's seconds."""
+    """For the simulated engines. The row gives the number of turns, the tool's seconds, and after
+    how many turns the history is dropped."""
     messages = episode.messages
     for turn in range(episode.data["turns"]):
+        if turn % episode.data.get("remembers", 2**31) == 0:
+            messages = messages[:1]
         if turn:
             time.sleep(episode.data.get("tool_s", 0))
             messages.append(user(f"The tool's result number {turn}."))

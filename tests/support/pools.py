@@ -9,6 +9,7 @@ import httpx
 from prometheus_client import CollectorRegistry
 
 from tests.support.simulated_engine import prompt_logprobs
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.routes import pool_router
 from vigor_allocator.pool.settings import PoolSettings
@@ -32,7 +33,8 @@ async def stays_pending(*futures):
 
 def prompt(*token_ids, text=None, messages=None, temperature=None):
     source = messages if text is None else text
-    return {"source": source, "token_ids": list(token_ids) or None, "temperature": temperature}
+    encoded = EncodedTokens.of(list(token_ids)) or None
+    return {"source": source, "token_ids": encoded, "temperature": temperature}
 
 
 class SessionTasks:

@@ -80,7 +80,7 @@ class ScriptedPool:
         try:
             await place
             priority.started = True
-            self.started.append(slot := (tuple(prepared.token_ids), seed))
+            self.started.append(slot := (tuple(prepared.token_ids.tolist()), seed))
             seconds, length, reward = self.draw(*slot)
             await asyncio.sleep(seconds)
         finally:

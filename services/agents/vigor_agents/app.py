@@ -12,6 +12,7 @@ from vigor_agents.settings import Settings
 from vigor_agents.upstream import Upstream
 from vigor_proto.errors import VigorError
 from vigor_service.app import create_app
+from vigor_service.garbage import rare_collections
 
 
 def build_app(settings: Settings) -> FastAPI:
@@ -44,7 +45,8 @@ def build_app(settings: Settings) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with verifiers, claims.running(app.state.is_stopping):
-            yield
+            with rare_collections():
+                yield
 
     async def why_unready() -> str | None:
         return claims.why_unready

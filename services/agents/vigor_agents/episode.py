@@ -1,14 +1,15 @@
 """What an agent is given. This module is imported beside the user's code, so it stays light."""
 
-import contextlib
 import json
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-# The gateway writes to a waiting request every few seconds.
-_SILENCE_S = 300
+from pydantic_core import to_json
+
+from vigor_agents.connections import connection_to
+
 _OVER = ("max_turns", "max_tokens", "timeout", "episode_over")
 
 
@@ -45,15 +46,15 @@ class Episode:
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         url = urlsplit(self.base_url)
         headers = {"authorization": f"Bearer {self.api_key}", "content-type": "application/json"}
-        # httpx takes longer to make a client than the service takes for ten turns.
-        connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
-        with contextlib.closing(connect(url.netloc, timeout=_SILENCE_S)) as connection:
-            try:
-                connection.request("POST", url.path + path, json.dumps(body).encode(), headers)
+        try:
+            with connection_to(url) as connection:
+                connection.request("POST", url.path + path, to_json(body), headers)
                 response = connection.getresponse()
                 content = response.read()
-            except (OSError, HTTPException) as error:
-                raise ConnectionError(f"the agents service did not answer: {error!r}") from None
+                if response.status != 200:
+                    connection.close()  # The server may have dropped it without saying so.
+        except (OSError, HTTPException) as error:
+            raise ConnectionError(f"the agents service did not answer: {error!r}") from None
         if response.status >= 500:
             raise ConnectionError(f"the agents service answered {response.status}")
         reply = json.loads(content)

@@ -1,9 +1,8 @@
 """Puts the allocator together."""
 
 import contextlib
-import gc
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
 from fastapi import FastAPI
@@ -28,22 +27,7 @@ from vigor_allocator.scheduler import BatchScheduler
 from vigor_allocator.settings import Settings
 from vigor_proto import Batch, PlanRequest
 from vigor_service.app import create_app
-
-_OBJECTS_BETWEEN_COLLECTIONS = 250_000
-
-
-@contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Requests in flight live long enough for the default collector to scan each several times,
-    which took a fifth of the allocator's CPU."""
-    thresholds = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
+from vigor_service.garbage import rare_collections
 
 
 def build_app(settings: Settings) -> FastAPI:
@@ -88,7 +72,7 @@ def build_app(settings: Settings) -> FastAPI:
         async with contextlib.AsyncExitStack() as stack:
             for part in parts():
                 await stack.enter_async_context(part)
-            with _rare_collections():
+            with rare_collections():
                 yield
 
     async def why_unready() -> str | None:

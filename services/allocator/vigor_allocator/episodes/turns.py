@@ -1,6 +1,5 @@
 """Generates an episode's turns, on whichever replica is asked."""
 
-from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from vigor_allocator.journal import records
 from vigor_allocator.journal.episodes import EpisodeAttempt, slot_of
 from vigor_allocator.journal.records import StoredPrompt, StoredTask, StoredTurn
 from vigor_allocator.journal.store import BatchGone, Journal
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.link import Link
 from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.session import PoolSession
@@ -41,7 +41,7 @@ class BatchView:
 class _TurnTokens(NamedTuple):
     """All the tokens up to the end of a turn, and the engine that has them cached."""
 
-    token_ids: "array[int]"
+    token_ids: EncodedTokens
     home: Link | None
 
 
@@ -78,7 +78,7 @@ class Turns:
         key = turn_key(asked, context)
         stored, is_guess, stored_bytes = await self._journal.find_turn(episode, key)
         branch = await self._branch(episode, asked.parent)
-        token_ids, home = branch.token_ids + array("i", context), branch.home
+        token_ids, home = branch.token_ids.plus(asked.context_ids), branch.home
         if stored is None:
             batch = await self.batch(episode)
             _require_room(batch.settings, stored_bytes + len(context))
@@ -90,9 +90,8 @@ class Turns:
             stored = await self._journal.put_turn(episode, key, turn)
         if stored is not None:
             reply = records.decode_trajectory(records.decode(stored, type=StoredTurn).reply)
-        token_ids.extend(reply.token_ids)
         turn_id = id_of_turn(key, reply)
-        self._remember(episode, turn_id, _TurnTokens(token_ids, home))
+        self._remember(episode, turn_id, _TurnTokens(token_ids.plus(reply.token_ids), home))
         return TurnReply.model_construct(
             id=turn_id, token_ids=reply.token_ids, finish_reason=reply.finish_reason
         )
@@ -114,7 +113,7 @@ class Turns:
         prompt_id, temperature = batch.prompts[number]
         session = batch.session or await self._pool.join(settings, batch.accepted_at)
         batch.session = session = batch.session or session
-        prepared = await session.prepare(None, context.token_ids.tolist(), temperature)
+        prepared = await session.prepare(None, context.token_ids, temperature)
         sampling = prepared.sampling
         strings = list(dict.fromkeys([*sampling.stop, *asked.stop]))
         tokens = list(dict.fromkeys([*sampling.stop_token_ids, *asked.stop_token_ids]))
@@ -143,7 +142,8 @@ class Turns:
             turn, reply = found
             parts += [records.pack_tokens(reply.token_ids), turn.context]
             turn_id = turn.parent
-        return _TurnTokens(array("i", b"".join(reversed(parts))), None)
+        token_ids = records.unpack_tokens(b"".join(reversed(parts)))
+        return _TurnTokens(EncodedTokens.of(token_ids), None)
 
     def _remember(self, episode: EpisodeAttempt, turn_id: str, branch: _TurnTokens) -> None:
         if (key := _key(episode, turn_id)) not in self._branches:

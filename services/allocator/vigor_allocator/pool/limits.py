@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.info import EngineInfo
 
 # SGLang ends a sequence 2 tokens short of its context, and wants a prompt to end 7 short of it.
@@ -30,7 +31,7 @@ class ModelLimits:
             vocab_size=min(sizes, default=None),
         )
 
-    def why_unusable(self, token_ids: list[int]) -> str | None:
+    def why_unusable(self, token_ids: EncodedTokens) -> str | None:
         if not token_ids:
             return "has no tokens"
         if len(token_ids) > self.prompt_tokens:
@@ -38,7 +39,7 @@ class ModelLimits:
                 f"is too long: it has {len(token_ids)} tokens, and a context of "
                 f"{self.context_length} leaves room for {self.prompt_tokens}"
             )
-        return self.why_unknown(token_ids)
+        return self.why_unknown([token_ids.lowest, token_ids.highest])
 
     def why_unknown(self, token_ids: list[int]) -> str | None:
         """One token outside the vocabulary would kill an SGLang server."""

@@ -23,7 +23,7 @@ def length(spans: Sequence[Span]) -> int:
 def continuation(prompt: GenerationRequest, spans: Sequence[Span]) -> GenerationRequest:
     """The request for what is left of a rollout that has these spans."""
     return GenerationRequest(
-        token_ids=prompt.token_ids + _token_ids(spans),
+        token_ids=prompt.token_ids.plus(_token_ids(spans)),
         max_tokens=prompt.max_tokens - length(spans),
         temperature=prompt.temperature,
         sampling=prompt.sampling,

@@ -7,6 +7,7 @@ from functools import partial
 
 from vigor_allocator.pool import pieces
 from vigor_allocator.pool.dispatch import Dispatcher
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.sampling import Piece
 from vigor_allocator.pool.jobs import Job, PreparedPrompt, Withdrawn
 from vigor_allocator.pool.limits import ModelLimits
@@ -45,11 +46,11 @@ class PoolSession:
         self._is_idle = asyncio.Event()
 
     async def prepare(
-        self, source: Source, token_ids: list[int] | None, temperature: float | None
+        self, source: Source, token_ids: EncodedTokens | None, temperature: float | None
     ) -> PreparedPrompt:
         """Tokenizes `source`, unless its `token_ids` are known. Raises `PromptError`."""
         if token_ids is None:
-            token_ids = await self.tokenizer.encode(source)
+            token_ids = EncodedTokens.of(await self.tokenizer.encode(source))
         if problem := self._limits.why_unusable(token_ids):
             is_too_long = len(token_ids) > self._limits.prompt_tokens
             raise (PromptTooLong if is_too_long else PromptError)(f"the prompt {problem}")

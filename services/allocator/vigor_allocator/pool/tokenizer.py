@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from vigor_allocator.pool.backoff import backoff_s
 from vigor_allocator.pool.dispatch import Dispatcher
 from vigor_allocator.pool.engines.api import EngineApi
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.faults import EngineFault
 from vigor_allocator.pool.link import Link
 from vigor_allocator.pool.types import PromptError
@@ -70,18 +71,18 @@ class RemoteTokenizer:
                 _log.warning(self.warning, extra={"cause": str(rejection)})
         return None
 
-    async def can_decode(self, sample: list[int]) -> bool:
+    async def can_decode(self, sample: EncodedTokens) -> bool:
         """Finds out with the `sample`, the first time."""
         async with self._looking_up:
             if not self._has_decoded:
-                await self.decode(sample[-1:])
+                await self.decode(sample.last(1))
                 self._has_decoded = True
         return self._can_decode
 
-    async def decode_after(self, prompt: list[int], token_ids: list[int]) -> str:
+    async def decode_after(self, prompt: EncodedTokens, token_ids: list[int]) -> str:
         """The text that the tokens add to the prompt. Decoded alone, they can lose a leading
         space. Raises `PromptError`."""
-        lead = tuple(prompt[-_LEAD_TOKENS:])
+        lead = tuple(prompt.last(_LEAD_TOKENS))
         if lead not in self._lead_texts:
             self._lead_texts[lead] = await self.decode(list(lead))
         text, before = await self.decode([*lead, *token_ids]), self._lead_texts[lead] or ""
@@ -111,7 +112,7 @@ class RemoteTokenizer:
                     self._stop_texts[token] = text
         return self._stop_texts
 
-    async def end_of_turn(self, source: Source, token_ids: list[int]) -> int | None:
+    async def end_of_turn(self, source: Source, token_ids: EncodedTokens) -> int | None:
         """The token that closes a reply in the chat template, for a prompt in that template.
 
         An engine stops only at the model's EOS ids, which often lack it, as in base models.
@@ -122,7 +123,7 @@ class RemoteTokenizer:
             if not self._has_read_template:
                 self._end_of_turn = await self._read_end_of_turn()
                 self._has_read_template = True
-        is_chat = isinstance(source, list) or self._end_of_turn in token_ids
+        is_chat = isinstance(source, list) or self._end_of_turn in token_ids.tolist()
         return self._end_of_turn if is_chat else None
 
     async def _read_end_of_turn(self) -> int | None:

@@ -9,6 +9,7 @@ import msgspec
 from vigor_allocator.concurrency import in_chunks, task_group
 from vigor_allocator.journal.records import unpack_tokens
 from vigor_allocator.journal.recovery import PromptState
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.jobs import PreparedPrompt
 from vigor_allocator.pool.session import PoolSession
 from vigor_allocator.pool.types import Priority, PromptError
@@ -65,7 +66,7 @@ class SingleTurn:
                 return  # Its agents service has the tokenizer.
             self._prepared[prompt.number] = prepared = await self._session.prepare(
                 source=msgspec.json.decode(task.source),
-                token_ids=None if tokens is None else unpack_tokens(tokens),
+                token_ids=None if tokens is None else EncodedTokens.of(unpack_tokens(tokens)),
                 temperature=task.temperature,
             )
         except PromptError as error:
@@ -77,4 +78,4 @@ class SingleTurn:
                 "their completions may be cut short"
             )
         if tokens is None:
-            self._writer.tokenized(prompt, prepared.token_ids)
+            self._writer.tokenized(prompt, prepared.token_ids.tolist())

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.faults import EngineFault
 from vigor_proto.batches import Sampling
 from vigor_proto.rollout import Span, logprob_array
@@ -18,7 +19,7 @@ Ending = Literal["stop_token", "stop_string", "length", "abort"]
 class GenerationRequest(msgspec.Struct):
     """Everything that decides a prompt's rollouts, but the seed."""
 
-    token_ids: list[int]
+    token_ids: EncodedTokens
     max_tokens: int
     temperature: float
     sampling: Sampling

@@ -113,7 +113,7 @@ class SglangApi(EngineApi):
         params.update(max_new_tokens=request.max_tokens, sampling_seed=seed, no_stop_trim=False)
         body = {
             "rid": request_id,
-            "input_ids": request.token_ids,
+            "input_ids": request.token_ids.in_body(),
             "sampling_params": params,
             "return_logprob": True,
             **_lora_field(weights.lora),

@@ -100,7 +100,7 @@ class VllmApi(EngineApi):
         body = full_sampling(request)
         body.update(
             model=weights.lora or self.info.model,
-            prompt=request.token_ids,
+            prompt=request.token_ids.in_body(),
             max_tokens=request.max_tokens,
             seed=seed,
             request_id=request_id,

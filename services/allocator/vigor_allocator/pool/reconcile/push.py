@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 
 from vigor_allocator.concurrency import task_group, wait_at_most
+from vigor_allocator.pool.engines.encoded_tokens import EncodedTokens
 from vigor_allocator.pool.engines.faults import CannotServe, EngineFault, KilledByLoad
 from vigor_allocator.pool.limits import ModelLimits
 from vigor_allocator.pool.reconcile.drained import DrainedEngines
@@ -77,7 +78,7 @@ class Push:
             return engines.no_engine_failure()
         vocab_size = engines.leader.connections.settings.vocab_size or self._weights.vocab_size
         limits = ModelLimits.of(list(infos.values()), vocab_size)
-        if canary and (problem := limits.why_unusable(canary.token_ids)):
+        if canary and (problem := limits.why_unusable(EncodedTokens.of(canary.token_ids))):
             return OperationOutcome(422, f"canary.token_ids: the canary {problem}")
         for group in broadcast.groups if broadcast else ():
             for id in group.engines:
