@@ -107,7 +107,12 @@ class McGrpo(Relative):
 
 
 class RlZvp(Grpo):
-    """GRPO, except that the trainer gives a flat group's tokens advantages from their entropy."""
+    """GRPO, except that the trainer gives a flat group's tokens advantages from their entropy.
+
+    In an all-correct group, a token gets `alpha` times its entropy. In an all-wrong one, it gets
+    minus `alpha` times the distance from its rollout's highest entropy. A group is correct by
+    `success_threshold`, where the paper asks for a positive reward.
+    """
 
     name: ClassVar[str] = "rl_zvp"
     flat_groups_teach: ClassVar[bool] = True

@@ -11,7 +11,11 @@ from vigor_core.settings import ComparableRollouts, Settings, by_name
 
 
 class Pods(Settings):
-    """PODS (arXiv 2504.13818): train on the rollouts whose rewards vary most."""
+    """PODS (arXiv 2504.13818): train on the rollouts whose rewards vary most.
+
+    It follows the authors' code. Of two subsets with equal variance, the one with fewer high
+    rewards is kept.
+    """
 
     name: ClassVar[str] = "pods"
 

@@ -10,13 +10,17 @@ from vigor_proto.batches import Temperature
 
 
 class Erpo(Settings):
-    """ERPO (arXiv 2511.04800): a prompt that came back all correct is sampled hotter."""
+    """ERPO (arXiv 2511.04800): a prompt that came back all correct is sampled hotter.
+
+    Only the paper's abstract was at hand, so the formula and its constants are ours.
+    """
 
     name: ClassVar[str] = "erpo"
 
     increase: Temperature = 0.02
     """Added to the temperature for each all-correct visit."""
     max_temperature: Temperature = 1.2
+    """The temperature rises no further than this."""
 
     def temperature(self, base: float, solved_visits: int) -> float:
         return max(base, min(base + self.increase * solved_visits, self.max_temperature))

@@ -1,4 +1,9 @@
-"""Runs a strategy in a stack's own process. The stack generates and scores each rollout."""
+"""Runs a strategy in a stack's own process. The stack generates and scores each rollout.
+
+These stacks do not go through the allocator, which counts a rollout only once its engine has
+confirmed the version of its weights. verl 0.9.1 pins vLLM 0.24, which has no route for that, and
+SkyRL 0.3.0 an older one. All three also put their engines to sleep and update them by themselves.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping

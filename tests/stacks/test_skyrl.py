@@ -1,3 +1,7 @@
+"""SkyRL's own gym generator and trainer run here, from `generate` to advantages and mini-batches.
+Its engine client, its workers and the start of Ray are stand-ins.
+"""
+
 import asyncio
 import sys
 import typing

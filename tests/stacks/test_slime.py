@@ -1,3 +1,7 @@
+"""slime's own data source, generation over HTTP, math reward and conversion to training data run
+here. Its engine and the `sglang` and `wandb` imports are stand-ins. It is not on PyPI.
+"""
+
 import argparse
 import importlib
 import json

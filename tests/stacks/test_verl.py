@@ -1,3 +1,7 @@
+"""verl's own Ray workers, TransferQueue, agent loops, reward functions, replay buffer and advantage
+step run here. Only its engine client is a stand-in.
+"""
+
 import copy
 import tempfile
 import uuid

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.docs import examples
+from tests.support.math_sets import boxed, is_right
 from tests.support.processes import ROOT, VIGOR
 from vigor_cli.completion_files import read_completion_rows
 from vigor_proto import VigorError
@@ -57,6 +58,16 @@ def test_the_manuals_examples_print_what_they_say(verifier, capsys):
     for example in examples("docs/verifier.md", "python"):
         exec(example.replace("http://127.0.0.1:8701", verifier.server.url), {})
         assert capsys.readouterr().out.splitlines() == re.findall(r"print.*  # (.*)", example)
+
+
+def test_the_manuals_pairs_of_answers_compare_as_it_says():
+    section = (ROOT / "docs/verifier.md").read_text().partition("### Comparing it")[2]
+    rows = [line.split(" | ") for line in section.split("\n\n")[1].splitlines()[2:]]
+    assert rows
+    for _, *cells in rows:
+        for cell, is_equal in zip(cells, (True, False), strict=True):
+            pairs = re.findall("`(.+?)` and `(.+?)`", cell)
+            assert {is_right(gold, boxed(answer)) for gold, answer in pairs} == {is_equal}, cell
 
 
 def test_the_manuals_commands_run(tmp_path):

@@ -1,4 +1,8 @@
-"""GRESO (arXiv 2506.02177)."""
+"""GRESO (arXiv 2506.02177).
+
+It follows the authors' code, without the adaptive top-up; `dapo` gives a fixed one. A short batch
+is filled from the skipped prompts.
+"""
 
 from typing import ClassVar
 
@@ -26,7 +30,7 @@ class Greso(Selector):
     easy_share: Share = 0.25 / 3
     """The share of all-correct groups that skipping steers towards."""
     hard_share: Share = 0.5 / 3
-    """The same for all-wrong groups."""
+    """The share of all-wrong groups that skipping steers towards."""
 
     def select(self, state: SelectorState, count: int) -> list[str]:
         random = state.random()

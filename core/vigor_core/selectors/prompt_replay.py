@@ -18,10 +18,13 @@ class PromptReplay(Selector):
     share: Share = 0.5
     """The most of a batch that is replayed."""
     min_pass_rate: Share = 0.24
+    """The lowest pass rate of a prompt that is replayed."""
     max_pass_rate: Share = 0.7
+    """The highest pass rate of a prompt that is replayed."""
     cooldown: int = Field(5, ge=1)
     """Steps between two uses of a prompt."""
     max_replays: int = Field(5, ge=1)
+    """The most times that one prompt is replayed."""
 
     def select(self, state: SelectorState, count: int) -> list[str]:
         eligible = sorted(

@@ -1,4 +1,7 @@
-"""AR3PO's adaptive rollout (arXiv 2509.25808)."""
+"""AR3PO's adaptive rollout (arXiv 2509.25808).
+
+It is written from a third party's description of the paper.
+"""
 
 from typing import ClassVar
 
@@ -16,6 +19,7 @@ class Ar3po(Strategy):
     rollouts: ComparableRollouts = 4
     """Added in each round."""
     rounds: Rounds = 2
+    """The most rounds for a prompt."""
 
     def next_round(self, batch: Tally) -> Round:
         return Round((batch.correct == 0) * self.rollouts, last=batch.round == self.rounds - 1)

@@ -1,4 +1,8 @@
-"""DAPO's dynamic sampling (arXiv 2503.14476)."""
+"""DAPO's dynamic sampling (arXiv 2503.14476).
+
+It follows verl's recipe, except that after the last wave it trains on the groups that it holds,
+where verl raises an error.
+"""
 
 from typing import ClassVar
 

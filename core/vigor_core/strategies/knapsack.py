@@ -1,4 +1,8 @@
-"""Knapsack RL (arXiv 2509.25849)."""
+"""Knapsack RL (arXiv 2509.25849).
+
+It follows the authors' code, but is greedy where that uses dynamic programming, with the same
+optimum. What the caps leave over is spread evenly, and advantages are not clipped at 5.
+"""
 
 import math
 from typing import ClassVar, Self
@@ -26,6 +30,7 @@ class Knapsack(Budgeted):
     rollouts: ComparableRollouts = 8
     """The mean for a prompt. A `budget` replaces it."""
     min_rollouts: ComparableRollouts = 2
+    """The fewest for a prompt."""
     max_rollouts: ComparableRollouts = 128
     """For a prompt that is sometimes solved. One that never was may get more."""
     min_history: float = Field(8, gt=0)

@@ -1,4 +1,8 @@
-"""Pilot-Commit (github.com/databricks/pilot-commit)."""
+"""Pilot-Commit (github.com/databricks/pilot-commit).
+
+The defaults are 4 + 4 rollouts where the source has 16 + 48, and there are at most ten waves. A
+prompt that is carried to the next step is piloted again there, so that no rollout is stale.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -18,9 +22,13 @@ class PilotCommit(Waves):
     name: ClassVar[str] = "pilot_commit"
 
     pilot_rollouts: ComparableRollouts = 4
+    """For each prompt tried."""
     commit_rollouts: Rollouts = 4
+    """Added for each prompt that is kept."""
     min_pass_rate: Share = 0.125
+    """The lowest pass rate of a pilot whose prompt is kept."""
     max_pass_rate: Share = 0.75
+    """The highest pass rate of a pilot whose prompt is kept."""
 
     def next_round(self, batch: Tally) -> Round:
         rate = batch.correct / np.maximum(batch.size, 1)

@@ -1,4 +1,8 @@
-"""Reinforce-Ada (arXiv 2510.04996)."""
+"""Reinforce-Ada (arXiv 2510.04996).
+
+It follows the authors' code. A prompt that never meets the exit rule is cut to `keep` like the
+others. The baseline is the mean reward, which for rewards of 0 and 1 is their pass rate.
+"""
 
 from typing import ClassVar, Literal, Self
 
@@ -21,6 +25,7 @@ class ReinforceAda(Strategy):
     rollouts: Rollouts = 8
     """Added in each round."""
     rounds: Rounds = 4
+    """The most rounds for a prompt."""
     keep: ComparableRollouts = 4
     """Rollouts to train on in each group."""
     exit: Literal["balanced", "positive"] = "balanced"

@@ -16,7 +16,9 @@ class UntilCorrect(Strategy):
     independent: ClassVar[bool] = True
 
     initial_rollouts: Rollouts = 1
+    """For each prompt in the first round."""
     max_rollouts: Rollouts = 8
+    """The most for a prompt."""
 
     def next_round(self, batch: Tally) -> Round:
         size = min(self.initial_rollouts * 2**batch.round, self.max_rollouts)

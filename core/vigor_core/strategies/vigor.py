@@ -1,4 +1,9 @@
-"""VIGOR (arXiv 2607.22002)."""
+"""VIGOR (arXiv 2607.22002).
+
+The paper has no official code, so these choices are ours: the variance is the population's,
+survivors round up, a round's rollouts round half up, and scores within a relative 1e-11 tie.
+`budget` is ours too, and so is auditing the pruned prompts that come first in the order of ties.
+"""
 
 import math
 from fractions import Fraction
@@ -23,6 +28,7 @@ class Vigor(Budgeted):
     initial_rollouts: ComparableRollouts = 2
     """For each prompt in the first round."""
     rounds: Rounds = 4
+    """The number of rounds, the first included."""
     keep_fraction: float = Field(0.5, gt=0, le=1)
     """The share of active prompts that go on to the next round, rounded up."""
     growth: float = Field(2.0, ge=1, le=MAX_ROLLOUTS_PER_PROMPT)
@@ -33,6 +39,7 @@ class Vigor(Budgeted):
     audit: int = Field(0, ge=0, le=MAX_PROMPTS)
     """Pruned prompts that get further rollouts, outside training, to see what the cuts missed."""
     audit_rollouts: ComparableRollouts = 8
+    """Further rollouts for each audited prompt."""
 
     def next_round(self, batch: Tally) -> Round:
         if batch.round == 0:

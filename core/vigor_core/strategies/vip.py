@@ -1,4 +1,9 @@
-"""VIP (arXiv 2602.01601)."""
+"""VIP (arXiv 2602.01601).
+
+It is written from a third party's description of the paper, and solved greedily, which is exact.
+The trainer predicts a prompt from its own visits only. Sharing between similar prompts needs
+embeddings, which only a caller of the library can give.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, Self
@@ -28,7 +33,9 @@ class Vip(Budgeted):
     rollouts: Rollouts = 8
     """The mean for a prompt. A `budget` replaces it."""
     min_rollouts: int = Field(3, ge=3, le=MAX_ROLLOUTS_PER_PROMPT)
+    """The fewest for a prompt."""
     max_rollouts: Rollouts = 32
+    """The most for a prompt."""
     estimator: Literal["rloo", "dr_grpo"] = "rloo"
     """The advantage whose variance is minimised."""
 

@@ -1,4 +1,8 @@
-"""XRPO's allocator (arXiv 2510.06672)."""
+"""XRPO's allocator (arXiv 2510.06672).
+
+It follows the authors' code, without the in-context examples and the novelty bonus. The last round
+takes the remainder of the budget, so that the total is exact.
+"""
 
 import heapq
 import math

@@ -1,7 +1,14 @@
 """The pool's shared state, and its transitions. Pure: `view.py` stores and distributes it.
 
-docs/engines.md lists the transitions of an engine and the phases of an operation. Each is one
-method of `PoolState`.
+Only the leader moves an engine between states, and each move is one method of `PoolState`:
+
+    add             a new engine is `joining`
+    admit           it is `ready` once it holds the policy and fits the pool's model
+    start_draining  `ready` and `asleep` engines are `updating` while an update or a sleep runs
+    put_to_sleep    the engines that have freed their GPU memory are `asleep`
+    take_out        it is `out` after a silence, a restart, or a failed load or check
+
+An operation is `waiting` for pinned batches, then `draining` running requests, then `loading`.
 """
 
 import hashlib
