@@ -1,6 +1,7 @@
 """docs/configuration.md, from the settings' own types and docstrings."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any, Literal, get_args, get_origin
@@ -31,12 +32,13 @@ _INTRODUCTION = """\
 
 <!-- Generated from the types by `make generate`. Edit their docstrings, not this page. -->
 
+This page lists every key of a run's config, and every [flag of the servers](#servers).
+[Concepts](concepts.md) defines the words that it uses.
+
 A run is one TOML file. Only `[model] name` and `[data] train` are required, and an unknown key is
 an error. Any key can follow the file on the command line, as in `--strategy.name uniform`; the
 value `null` restores its default. Data files and model folders are looked for beside the config,
 and then in the working directory.
-
-The [servers' flags](#servers) are at the end.
 """
 _SERVERS = """\
 ## Servers
@@ -84,8 +86,13 @@ def _nested_tables(path: str, field: FieldInfo) -> Iterator[tuple[str, type[Base
 def _describe(title: str, model: type[BaseModel] | None) -> str:
     if model is None:
         return _one_line(Config.model_fields[title.strip("[]")].description) + "\n"
-    summary = _one_line((model.__doc__ or "").partition("\n\n")[0]) if " " in title else ""
-    return "\n".join(filter(None, [summary and summary + "\n", _table("key", model.model_fields)]))
+    return "\n".join(filter(None, [_summary(model), _table("key", model.model_fields)]))
+
+
+def _summary(model: type[BaseModel]) -> str:
+    """The first paragraph of its docstring, without the section's name, which is the heading."""
+    text = re.sub(r"^`\[\S+\]`: ", "", _one_line((model.__doc__ or "").partition("\n\n")[0]))
+    return text and f"{text[0].upper()}{text[1:]}\n"
 
 
 def _as_flags(fields: Mapping[str, FieldInfo]) -> dict[str, FieldInfo]:
@@ -106,7 +113,8 @@ def _default(field: FieldInfo) -> str:
         return "required"
     if field.default_factory or field.default in (None, [], {}):
         return ""
-    return f"`{json.dumps(field.default, default=str)}`"
+    value = float(f"{field.default:.3g}") if isinstance(field.default, float) else field.default
+    return f"`{json.dumps(value, default=str)}`"
 
 
 def _allowed(field: FieldInfo) -> str:
@@ -122,7 +130,7 @@ def _allowed(field: FieldInfo) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,}" if abs(value) < 1e7 else f"{value:.2g}"
+    return f"{value:,.10g}" if abs(value) < 1e10 else f"{value:.2g}"
 
 
 def _one_line(text: str | None) -> str:

@@ -60,7 +60,9 @@ class Prompt(Strict):
 
 class Sampling(Strict):
     temperature: Temperature = 1.0
+    """The sampling temperature. 0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus sampling. Training refuses a value below 1, which would bias the gradient."""
     max_tokens: int = Field(1024, ge=1, le=limits.MAX_SEQUENCE_TOKENS)
     """New tokens for each rollout. It shrinks to what the context leaves."""
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
@@ -96,7 +98,8 @@ class BatchSettings(Allocation):
     min_policy_version: Count = 0
     """The batch starts once the policy has reached this version."""
     pin_policy: bool = True
-    """Every round uses one policy version, and a policy update waits for the batch."""
+    """Every round uses one policy version, and a policy update waits for the batch. If false, an
+    update interrupts the running rollouts, which go on under the new weights."""
     truncated_reward: float | None = None
     """If set, the reward of a rollout that was cut off at `max_tokens`."""
     mask_truncated: bool = False

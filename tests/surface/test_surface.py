@@ -15,6 +15,11 @@ def test_generated_files_are_current():
     assert not stale, "run `make generate`"
 
 
+def test_every_key_and_flag_has_its_meaning():
+    rows = (ROOT / "docs/configuration.md").read_text().splitlines()
+    assert [row for row in rows if row.endswith("|  |")] == [], "give the field a docstring"
+
+
 def test_the_public_surface_is_the_pinned_one():
     """A released line may gain names, and never loses one.
 

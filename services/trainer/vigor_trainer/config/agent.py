@@ -48,7 +48,7 @@ class AgentConfig(EpisodeLimits):
     """Every agents service with this `--name` plays the run's episodes. Given alone, no service is
     started."""
     side_effects: bool = True
-    """If false, look-ahead may start episodes that are then thrown away."""
+    """Set it to false if an episode is safe to start early, on a guess, and then throw away."""
     workers: int | None = Field(None, ge=1, le=256)
     """Processes that run the agent. Default: one for each core, up to 4."""
     max_episodes: int | None = Field(None, ge=1, le=MAX_HELD_EPISODES)

@@ -16,6 +16,8 @@ _LOSS_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class ModelConfig(Strict):
+    """`[model]`: the model to train."""
+
     name: str = Field(min_length=1)
     """A causal language model of transformers: a Hugging Face name, or a folder. A LoRA
     adapter's folder stands for its base model, with that folder as `adapter`."""
@@ -26,6 +28,9 @@ class ModelConfig(Strict):
 
 
 class LossConfig(Strict):
+    """`[loss]`: what is minimised. The ratio is a token's probability now over its probability
+    before this step's first update."""
+
     name: Literal["clipped", "gspo", "cispo"] = "clipped"
     """The token loss. `clipped` is GRPO's."""
     weighting: Weighting = "prompt"
@@ -72,7 +77,7 @@ class LossConfig(Strict):
 
 
 class OptimizerConfig(Strict):
-    """AdamW."""
+    """`[optimizer]`: the settings of AdamW."""
 
     lr: float = Field(1e-6, ge=0)
     """The learning rate after warm-up."""
@@ -80,15 +85,15 @@ class OptimizerConfig(Strict):
         0.9,
         0.999,
     )
-    """How slowly the means of the gradient and of its square move."""
+    """The decay rates of Adam's running means of the gradient and of its square."""
     eps: float = Field(1e-8, gt=0)
-    """Added to the denominator."""
+    """Added to the denominator of Adam's update."""
     weight_decay: float = Field(0.0, ge=0)
     """Applies to matrices, not to biases and norms."""
     max_grad_norm: float = Field(1.0, ge=0)
     """A longer gradient is scaled down to this. 0 turns clipping off."""
     warmup_steps: int = Field(0, ge=0)
-    """The rate rises in equal parts, and reaches `lr` at this step."""
+    """The learning rate rises linearly, and reaches `lr` at this step."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after warm-up."""
     final_lr_fraction: float = Field(0.0, ge=0, le=1)
@@ -103,10 +108,12 @@ class ReplayConfig(Strict):
     batches: int = Field(32, ge=1, le=4096)
     """How many of the latest batches are kept to draw from."""
     max_gb: float = Field(4.0, gt=0, le=1024)
-    """The most host memory for them on each rank. Past it, the oldest are dropped."""
+    """The most host memory for the kept batches on each rank. Past it, the oldest are dropped."""
 
 
 class LoraConfig(Strict):
+    """`[trainer.lora]`: train low-rank adapters. It is off unless the section is there."""
+
     rank: int = Field(16, ge=1, le=4096)
     """The rank of each adapter."""
     alpha: float = Field(32.0, gt=0)
@@ -117,6 +124,8 @@ class LoraConfig(Strict):
 
 
 class TrainerConfig(Strict):
+    """`[trainer]`: the processes that compute gradients, their memory, and when they give up."""
+
     processes: int = Field(1, ge=1, le=64)
     """FSDP2 ranks on this node."""
     max_staleness: int = Field(0, ge=0, le=16)

@@ -12,7 +12,7 @@ RUN_LENGTHS = ("steps", "epochs", "rollouts")
 
 
 class RunConfig(Strict):
-    """`[run]`: where it is kept and how long it lasts. With no length, it lasts one epoch."""
+    """`[run]`: where the run is kept, and how long it lasts. With no length, it lasts one epoch."""
 
     dir: Path = Path("runs/default")
     """The run folder. Default: `runs/` and the config file's name."""
@@ -90,7 +90,7 @@ class EvalConfig(Strict):
 
 
 class CheckpointConfig(Strict):
-    """`[checkpoint]`. The last step is saved too, whether the run finishes or is stopped."""
+    """`[checkpoint]`: when to save. The last step is saved too, even if the run is stopped."""
 
     every: int = Field(10, ge=1)
     """Steps between checkpoints."""

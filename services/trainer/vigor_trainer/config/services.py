@@ -92,7 +92,8 @@ class EngineConfig(Strict):
 
 
 class AllocatorConfig(Strict):
-    """`[allocator]`. Every key but `url` and `silence_s` is for one that is started."""
+    """`[allocator]`: the service that runs the strategy. Every key but `url` and `silence_s`
+    applies only to one that the run starts."""
 
     url: Urls = []
     """Replicas that already run: one URL or a list. With none, one is started."""
@@ -109,7 +110,8 @@ class AllocatorConfig(Strict):
 
 
 class VerifierConfig(Strict):
-    """`[verifier]`. Every key but `url` is for one that is started."""
+    """`[verifier]`: the service that grades. Every key but `url` applies only to one that the run
+    starts."""
 
     url: Urls = []
     """Verifiers that already run: one URL or a list. With none, one is started."""
