@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, GetPydanticSchema, computed_field, model_validator
+from pydantic import Field, GetPydanticSchema, WithJsonSchema, computed_field, model_validator
 from pydantic_core import core_schema
 
 from vigor_proto.base import Reply
@@ -64,6 +64,18 @@ def _span_as_json(span: Span) -> dict[str, int | None]:
 _SPAN_SCHEMA = core_schema.any_schema(
     serialization=core_schema.plain_serializer_function_ser_schema(_span_as_json)
 )
+_SPAN_IN_JSON = WithJsonSchema(
+    {
+        "description": "The next so many tokens, and the version that sampled them, if any did.",
+        "type": "object",
+        "properties": {
+            "tokens": {"type": "integer"},
+            "policy_version": {"type": ["integer", "null"]},
+        },
+        "required": ["tokens", "policy_version"],
+    }
+)
+_SpanField = Annotated[Span, GetPydanticSchema(lambda *_: _SPAN_SCHEMA), _SPAN_IN_JSON]
 
 
 # mypy does not support a decorator on a property, and `computed_field` is one.
@@ -74,7 +86,7 @@ class Trajectory(Reply):
     In JSON the tokens are flat, and `spans` says how to cut them up.
     """
 
-    spans: list[Annotated[Span, GetPydanticSchema(lambda *_: _SPAN_SCHEMA)]] = Field(repr=False)
+    spans: list[_SpanField] = Field(repr=False)
     text: str
     finish_reason: FinishReason
     turns: list[Turn] = Field(default_factory=list)
@@ -128,6 +140,7 @@ class Trajectory(Reply):
     @computed_field
     @cached_property
     def logprobs(self) -> list[float]:
+        """One for each token, from the engine, at the sampling temperature."""
         return _joined([span.logprobs for span in self.spans])
 
     @computed_field
@@ -156,6 +169,7 @@ class Trajectory(Reply):
 
 class Rollout(Trajectory):
     index: int
+    """Its place among the prompt's rollouts, from 0."""
     round: int
     """Counted from 1."""
     reward: float
@@ -170,6 +184,7 @@ class Rollout(Trajectory):
     found_answer: str | None = None
     """The first 200 characters of that answer. Null for a program."""
     passed: int | None = None
+    """Tests passed, of `total`. An answer counts as one test."""
     total: int | None = None
     advantage: float
     train: bool = True

@@ -26,6 +26,13 @@ async def test_the_curl_examples_work_and_answer_as_shown(api):
     assert json.loads(group).keys() == shown_group.keys()
     assert json.loads(group)["rollouts"][0].keys() == shown_group["rollouts"][0].keys()
     assert json.loads(summary) | {"discarded_rollouts": 0} == json.loads(shown_stream[end:])
+    schemas = (await api.get("/openapi.json")).json()["components"]["schemas"]
+    for name, line in {
+        "Group": shown_group,
+        "Rollout": shown_group["rollouts"][0],
+        "Summary": json.loads(summary),
+    }.items():
+        assert schemas[name]["properties"].keys() == line.keys()
     assert json.loads(planned) == json.loads(shown_plan)
     [own], _ = await api.read("own")
     assert [r["reward"] for r in own["rollouts"]] == [

@@ -25,7 +25,7 @@ from vigor_allocator.redis_client import connect
 from vigor_allocator.run.owner import Services
 from vigor_allocator.scheduler import BatchScheduler
 from vigor_allocator.settings import Settings
-from vigor_proto import Batch, PlanRequest
+from vigor_proto import Batch, Group, PlanRequest, RewardRequest, Summary
 from vigor_service.app import create_app
 from vigor_service.garbage import rare_collections
 
@@ -86,5 +86,7 @@ def build_app(settings: Settings) -> FastAPI:
     app.include_router(extra_router(journal))
     app.include_router(pool_router(pool))
     errors.install_handlers(app)
-    bodies.document(app, Batch, PlanRequest, TestSet)
+    bodies.document(
+        app, read=[Batch, PlanRequest, TestSet], written=[Group, Summary, RewardRequest]
+    )
     return app

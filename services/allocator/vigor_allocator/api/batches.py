@@ -108,9 +108,9 @@ class BatchRoutes:
         after: Annotated[int, Query(ge=0, lt=2**31, description="The last `seq` read.")] = 0,
         attempt: Annotated[str | None, Query(description="410 unless it is current.")] = None,
     ) -> Ndjson:
-        """A line for each group as it becomes final, and then a summary.
+        """A line for each `Group` as it becomes final, and then a `Summary`.
 
-        Tasks of type `external` add `reward_request` lines. Skip any other `type`, such as `ping`.
+        Tasks of type `external` add `RewardRequest` lines. Skip any other `type`, such as `ping`.
         If the stream ends before the summary, ask again with `after`.
         """
         state = await self._find(id, attempt)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from pydantic import BaseModel, ValidationError
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from vigor_proto.errors import FieldFault, describe_faults, field_faults
 from vigor_service.problems import ProblemError
@@ -32,12 +32,16 @@ def json_body(model: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def document(app: FastAPI, *models: type[BaseModel]) -> None:
-    """Adds models that no route declares to the app's OpenAPI document."""
+def document(
+    app: FastAPI, *, read: Sequence[type[BaseModel]], written: Sequence[type[BaseModel]]
+) -> None:
+    """Adds to the app's OpenAPI document the models that routes read or write by themselves."""
     declared = app.openapi
+    models: list[tuple[type[BaseModel], JsonSchemaMode]] = [(m, "validation") for m in read]
+    models += [(m, "serialization") for m in written]
 
     def openapi() -> dict[str, Any]:
-        _, added = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+        _, added = models_json_schema(models, ref_template=_REFERENCE)
         components = declared()["components"]
         components["schemas"] = dict(sorted((added["$defs"] | components["schemas"]).items()))
         return declared()
