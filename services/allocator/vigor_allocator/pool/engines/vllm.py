@@ -103,7 +103,7 @@ class VllmApi(EngineApi):
             prompt=request.token_ids.in_body(),
             max_tokens=request.max_tokens,
             seed=seed,
-            request_id=request_id,
+            request_id=request_id,  # For aborting. An X-Request-Id header would replace it.
             include_stop_str_in_output=False,
             logprobs=0,
             return_token_ids=True,
