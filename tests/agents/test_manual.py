@@ -1,8 +1,8 @@
-"""The examples of docs/agents.md."""
+"""The examples of docs/agents.md and its reference page."""
 
 import shlex
 
-from tests.support.docs import examples
+from tests.support.docs import example, examples
 from tests.support.processes import VIGOR, Server, free_port, vigor_server
 from tests.support.simulated_agents import save_simulated_tokenizer
 from tests.support.simulated_engine import simulated_engine_process
@@ -10,7 +10,8 @@ from vigor_agents import Episode
 from vigor_agents.loops.environment import EnvironmentLoop
 from vigor_agents.loops.tools import ToolLoop
 
-AGENT, TOOL, ENVIRONMENT, SDK = examples("docs/agents.md", "python")[-4:]
+AGENT, TOOL, ENVIRONMENT = examples("docs/agents.md", "python")
+SDK = example("docs/agents-reference.md", "from vigor_client")
 
 
 def scripted(*replies):
@@ -42,7 +43,7 @@ def test_the_environment(tmp_path):
 
 def test_the_service_and_the_sdk(tmp_path, capsys):
     (tmp_path / "agent.py").write_text(AGENT)
-    (command,) = [text for text in examples("docs/agents.md", "sh") if "serve agents" in text]
+    command = example("docs/agents-reference.md", "vigor serve agents")
     command = command.replace("MODEL", str(save_simulated_tokenizer(tmp_path)))
     command = command.replace("agent.py", str(tmp_path / "agent.py"))
     with (

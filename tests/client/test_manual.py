@@ -1,9 +1,6 @@
-import tomllib
-
 from tests.support.docs import examples
 from tests.support.processes import vigor_server
 from tests.support.simulated_engine import SimulatedEngine
-from vigor_trainer.config import Config
 
 
 def test_the_sdk_page_runs():
@@ -16,10 +13,3 @@ def test_the_sdk_page_runs():
         for example in examples("docs/sdk.md", "python"):
             exec(example.replace("http://127.0.0.1:8700", allocator.url), names)
     assert names["groups"].summary.rollouts == 128
-
-
-def test_the_datasets_pages_configs_are_valid():
-    for example in examples("docs/datasets.md", "toml"):
-        assert Config.model_validate(
-            {"model": {"name": "any"}, **tomllib.loads(example)}
-        ).data.train

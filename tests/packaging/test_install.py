@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(1500)
 
 def test_a_newcomer_trains_from_a_wheel_and_from_a_git_url(environment, tiny_model):
     pinned = f"--quiet --constraint {ROOT}/constraints.txt"
-    _, quickstart = examples("README.md", "sh")
+    quickstart, _ = examples("README.md", "sh")
     install, init, train = quickstart.splitlines()
     train += f" --model.name {tiny_model} --run.steps 1"
     first = environment.folder / "first"

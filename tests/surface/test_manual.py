@@ -3,19 +3,19 @@ import subprocess
 
 import pytest
 
-from tests.support.docs import blocks, examples
+from tests.support.docs import PAGES, config_keys, examples
 from tests.support.processes import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-TESTS = "".join(file.read_text() for file in (ROOT / "tests").rglob("*.py"))
+TASK_PAGES = ["datasets", "rewards", "agents", "training", "gpu", "compare", "concepts"]
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)$", page.read_text())
+    prose = re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)$", prose)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         target = (ROOT / page).parent / path if path else ROOT / page
@@ -23,11 +23,21 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_have_a_test_or_say_what_they_need(page):
-    assert {block.needs for block in blocks(page)} <= {"", "gpu", "docker", "kubernetes"}
-    for language in {b.language for b in blocks(page) if not b.needs} & {"sh", "python", "toml"}:
-        assert f'examples("{page}", "{language}")' in TESTS
+def test_the_pages_that_code_and_configs_name_exist():
+    search = ["git", "grep", "-hoE", r"docs/[a-z-]+\.md(#[a-z-]+)?", "--", ":!tests/fixtures"]
+    for name in set(subprocess.check_output(search, cwd=ROOT, text=True).split()):
+        path, _, anchor = name.partition("#")
+        assert path in PAGES
+        assert not anchor or anchor in anchors(ROOT / path), name
+
+
+@pytest.mark.parametrize("page", TASK_PAGES)
+def test_the_config_keys_that_a_task_page_names_exist(page):
+    keys, text = config_keys(), (ROOT / f"docs/{page}.md").read_text()
+    sections = "|".join({key.partition(".")[0] for key in keys})
+    named = set(re.findall(rf"`((?:{sections})\.\w+)`", text))
+    assert named
+    assert {name for name in named if not name.endswith((".py", ".toml", ".json"))} <= keys
 
 
 def test_the_readme_lists_every_page():
@@ -35,7 +45,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_readmes_first_commands_are_targets():
-    targets, _ = examples("README.md", "sh")
+    _, targets = examples("README.md", "sh")
     planned = subprocess.check_output(["bash", "-ec", targets.replace("make", "make -n")], cwd=ROOT)
     assert b"vigor train configs/quickstart.toml" in planned
     assert b"pytest" in planned

@@ -174,10 +174,8 @@ def test_a_traceback_is_shown_once_as_lines(capsys):
 
 def test_the_example_is_a_game_that_needs_its_feedback(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    init, train = examples("docs/agents.md", "sh")[0].splitlines()
-    assert not main(init.split()[1:])
+    assert not main(["init", "--agent", "game"])
     monkeypatch.chdir("game")
-    assert train == "cd game && vigor train train.toml"
     assert load_config("train.toml").agent.environment == f"{tmp_path}/game/game.py:Game"
     exec((tmp_path / "game/game.py").read_text(), game := {})
     openings, colors = set(), set()

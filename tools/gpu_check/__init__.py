@@ -1,1 +1,1 @@
-"""Checks and times the CUDA paths of the trainer and the built-in engine. See docs/gpu.md."""
+"""Checks and times the CUDA paths of the trainer and the built-in engine. See docs/gpu-check.md."""

@@ -97,7 +97,7 @@ class _Examination:
                 fix = "give the engines the flags in docs/engines.md"
                 check("logprobs", lambda: self._compare_logprobs(tolerance), fix)
                 # After that check's update, the optimizer's state counts towards the peak.
-                fix = "lower trainer.micro_batch_tokens or sampling.max_tokens; see docs/models.md"
+                fix = "lower trainer.micro_batch_tokens or sampling.max_tokens; see docs/gpu.md"
                 check("memory", self._run_largest_pass, fix)
         if self._has_code:
             fix = "mend that cause; the verifier needs Linux with Landlock and seccomp allowed"

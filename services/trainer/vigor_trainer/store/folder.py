@@ -129,7 +129,7 @@ class RunFolder:
         if record.data_reading < _DATA_READING and may_read_differently():
             return [
                 "data.train is now read differently than when this run began (see "
-                "docs/datasets.md), so its prompts or rewards change from here"
+                "docs/data-formats.md), so its prompts or rewards change from here"
             ]
         raise VigorError(
             f"{self.path} cannot be resumed, because the prompts from data.train, or the "
