@@ -14,7 +14,7 @@ from vigor_proto.errors import first_line
 from vigor_trainer.config import Config
 from vigor_trainer.data import Dataset, Example, load_dataset
 from vigor_trainer.data.config import HUB_PREFIX, DataConfig, SourceConfig, is_a_path
-from vigor_trainer.data.loading import ProgressCallback
+from vigor_trainer.data.loading import Loader, ProgressCallback
 from vigor_trainer.data.migration import may_read_differently
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.model_checks import check_trainable
@@ -128,6 +128,11 @@ class Inputs:
     def train_set(self) -> Dataset:
         self._train_set = self._load(self._config.data.train, self._config.data)
         return self._train_set
+
+    def train_loader(self) -> Loader:
+        """For a pass over the training rows that does not hold them all."""
+        data = reading_config(self._config, self._config.data)
+        return Loader(data.train_sources, self.tokenizer, self._max_prompt_tokens, keep_rows=True)
 
     def eval_sets(self) -> dict[str, Dataset]:
         """After `train_set`, it also warns of held-out prompts that are trained on."""

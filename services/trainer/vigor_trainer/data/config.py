@@ -175,6 +175,12 @@ class DataConfig(_ReadingConfig):
     """Held-out rows: one source, a table of named ones, or `[[data.eval]]` tables. A set with the
     name of a training source is read with that source's keys."""
     _agent: Literal["uses_tools", "may_score"] | None = None
+    _table: SourceConfig | None = None
+
+    @property
+    def table(self) -> SourceConfig | None:
+        """The training source whose own keys this config holds."""
+        return self._table
 
     @property
     def is_for_agent(self) -> bool:
@@ -226,6 +232,7 @@ class DataConfig(_ReadingConfig):
             by_number = f"set-{number}-" if number > 1 else ""
             prefix = f"{table.name}:" if table.name else by_number
             config = self.model_copy(update=table.own_settings())
+            config._table = table
             weight = (table.weight or 1.0) if is_weighted else None
             sources.append(DataSource(name, table.path, config, prefix, weight))
         return sources

@@ -7,6 +7,7 @@ from vigor_proto.tasks import VerifiedTask
 from vigor_trainer.data.family import DatasetFamily
 from vigor_trainer.data.messages import Messages
 from vigor_trainer.data.rows import Cells, UnusableRow, structured
+from vigor_trainer.data.sampled_rows import OriginalRow
 
 
 @dataclass(slots=True)
@@ -21,6 +22,8 @@ class DatasetProblem:
     """What the user should know of a row that is kept."""
     originals: tuple[Cells, ...] = ()
     """The row under its names as written, under their plain forms, and as mapped."""
+    original: OriginalRow = field(init=False, repr=False, compare=False)
+    """The row that `SourceReader` read it from, and the settings that it used."""
 
     def row(self) -> dict[str, Any]:
         """What a reward function gets as `data`."""

@@ -16,6 +16,7 @@ from vigor_proto.errors import first_line
 from vigor_trainer.data.config import GYM_PREFIX, HUB_PREFIX, MAX_ROWS, SEEDS_PREFIX
 from vigor_trainer.data.gym_source import DEFAULT_SIZE, gym_rows
 from vigor_trainer.data.rows import SourceRow, UnusableRow, column_name, parse_json
+from vigor_trainer.data.sampled_rows import RESULTS
 
 MAX_ROW_CHARS = 512 * 2**20
 MAX_DOCUMENT_CHARS = 2 * 2**30
@@ -189,7 +190,7 @@ def _values(document: str) -> Iterator[Any]:
 def _records(value: Any, key_columns: Collection[str]) -> list[Any]:
     if isinstance(value, list):
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not value.keys() >= set(RESULTS):
         tables = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         # A wrapper such as {"data": [...]}, as opposed to one row with messages or test cases.
         if len(tables) == 1 and "role" not in (first := tables[0][0]):
