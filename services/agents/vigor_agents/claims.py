@@ -31,8 +31,9 @@ from vigor_proto.episodes import (
 _log = logging.getLogger(__name__)
 _CLAIM_WAIT_S = 1.0
 _CLAIM_SILENCE_S = 5.0
-# A full replica claims as each episode ends, and a renewal costs the journal time for all it holds.
-_RENEW_EVERY_S = 0.5
+# A renewal costs the journal time for each episode held, so a full replica renews less often. The
+# longest pause, with a claim's wait, fits in the shortest lease.
+_RENEW_IDLE_S, _RENEW_FULL_S = 0.5, 1.5
 _HELD_UP_SHARE = 0.1  # Of timeout_s.
 _CLAIMED_AT_ONCE = 64  # So that a batch is spread over the replicas.
 
@@ -102,7 +103,8 @@ class Claims:
             reply = await self._allocator.try_post("/v1/episodes/claim", body, _CLAIM_SILENCE_S)
             self.why_unready = self._allocator.failure if reply is None else None
             if is_renewal and reply is not None:
-                self._renew_at = now + _RENEW_EVERY_S
+                load = len(claim.held) / self._settings.max_episodes
+                self._renew_at = now + _RENEW_IDLE_S + load * (_RENEW_FULL_S - _RENEW_IDLE_S)
             return None if reply is None else ClaimReply.model_validate(reply)
         except (Rejected, ValueError) as error:
             if (cause := f"the allocator gives out no episodes: {error}") != self.why_unready:

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from vigor_proto.errors import VigorError
 from vigor_service.problems import ProblemError
 
+# Well inside the shortest default timeout of common clients, which is httpx's 5 s.
 _KEEP_ALIVE_S = 2.0
 
 
@@ -25,11 +26,13 @@ class PatientResponse(Response):
         making: Coroutine[Any, Any, bytes],
         media_type: str = "application/json",
         late_error: Callable[[Exception], bytes] = lambda _: b"",
+        keep_alive_s: float = _KEEP_ALIVE_S,
     ) -> None:
         self.background = None
         self._making = making
         self._headers_sent = [(b"content-type", media_type.encode())]
         self._late_error = late_error
+        self._keep_alive_s = keep_alive_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # After the request's body, the only message still to come is the disconnect.
@@ -48,7 +51,7 @@ class PatientResponse(Response):
         try:
             while not body.done():
                 await asyncio.wait(
-                    [body, left], timeout=_KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
+                    [body, left], timeout=self._keep_alive_s, return_when=asyncio.FIRST_COMPLETED
                 )
                 if left.done():
                     return

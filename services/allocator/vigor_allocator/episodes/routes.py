@@ -24,6 +24,7 @@ from vigor_allocator.pool.pool import EnginePool
 from vigor_allocator.pool.types import PoolError, PromptError, PromptTooLong
 from vigor_core import slot_seed
 from vigor_proto.episodes import (
+    LONGEST_SILENCE_S,
     Assignment,
     Claim,
     ClaimReply,
@@ -88,7 +89,7 @@ class EpisodeRoutes:
             with _as_problems():
                 return (await self._turns.take(episode, body)).model_dump_json().encode()
 
-        return PatientResponse(take())
+        return PatientResponse(take(), keep_alive_s=LONGEST_SILENCE_S / 3)
 
     async def result(self, id: str, body: EpisodeResult) -> None:
         """Ends an attempt at an episode."""
