@@ -34,6 +34,9 @@ class Summary(Reply):
     discarded_rollouts: int = 0
     """Started by look-ahead, and not needed."""
     audit_rollouts: int = 0
+    engines_busy_s: float | None = None
+    """For how long an engine had, or was about to get, one of its rollouts. With agents, for how
+    long the batch ran. Null unless one replica saw it from its start to its completion."""
     error: str | None = None
     warnings: list[str] = Field(default_factory=list)
 

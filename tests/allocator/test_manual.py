@@ -25,7 +25,8 @@ async def test_the_curl_examples_work_and_answer_as_shown(api):
     shown_group, end = json.JSONDecoder().raw_decode(shown_stream)
     assert json.loads(group).keys() == shown_group.keys()
     assert json.loads(group)["rollouts"][0].keys() == shown_group["rollouts"][0].keys()
-    assert json.loads(summary) | {"discarded_rollouts": 0} == json.loads(shown_stream[end:])
+    varying = {"discarded_rollouts": 0, "engines_busy_s": 1.9}
+    assert json.loads(summary) | varying == json.loads(shown_stream[end:])
     schemas = (await api.get("/openapi.json")).json()["components"]["schemas"]
     for name, line in {
         "Group": shown_group,

@@ -68,7 +68,7 @@ def test_a_run_learns_and_leaves_a_whole_run_folder(experiment, capsys):
     assert AutoTokenizer.from_pretrained(run.model).chat_template
     assert AutoModelForCausalLM.from_pretrained(run.model).num_parameters()
     assert "step 11/12  reward" in (out := capsys.readouterr().out)
-    assert "groups 8x2 4x6 4x14" in out and " left\n" in out and "\x1b" not in out
+    assert "  length 1  cut off " in out and " left\n" in out and "\x1b" not in out
 
 
 METHODS = [

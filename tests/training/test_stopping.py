@@ -64,6 +64,7 @@ def stalling(engine):
 def assert_equal_runs(one, other):
     def figures(run):
         varying = ("time", "step_s", "discarded_rollouts", "peak_memory_gb")
+        varying += ("tokens_per_s", "engines_busy_s")
         return [{k: v for k, v in line.items() if k not in varying} for line in run.metrics.read()]
 
     assert largest_difference(one, other) == 0

@@ -11,7 +11,9 @@ from typing import IO, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from vigor_trainer.loop.metrics import Line
+from vigor_trainer.diagnosis import Diagnosis
+from vigor_trainer.diagnosis.window import Line
+from vigor_trainer.step_text import diagnosis_lines, reminder_lines, step_lines
 
 _PROGRESS_EVERY_S = 5
 
@@ -60,9 +62,13 @@ class Display:
                 summary, mark, trace = warning.partition("\nTraceback ")
                 shown = [] if trace in self._warned else (mark + trace).split("\n")[1:]
                 self._warned |= {warning, trace}
-                text = "\n  ".join(map(printable, [f"warning: {summary}", *shown]))
-                with _unless_closed(sys.stderr):
-                    print(text, file=sys.stderr, flush=True)
+                _to_stderr([f"warning: {summary}", *(f"  {line}" for line in shown)])
+
+    def diagnosis(self, diagnosis: Diagnosis) -> None:
+        _to_stderr(diagnosis_lines(diagnosis))
+
+    def reminder(self, diagnosis: Diagnosis) -> None:
+        _to_stderr(reminder_lines(diagnosis))
 
     def doing(self, activity: str) -> None:
         self._bar.update(self._task, description=printable(activity))
@@ -75,8 +81,7 @@ class Display:
             self._progress_said_at = now
         elif self._bar.disable and now - self._progress_said_at > _PROGRESS_EVERY_S:
             self._progress_said_at = now
-            with _unless_closed(sys.stderr):  # Standard output may be JSON.
-                print(f"{printable(activity)} ({share:.0%})", file=sys.stderr, flush=True)
+            _to_stderr([f"{activity} ({share:.0%})"])  # Standard output may be JSON.
 
     def start_clock(self, progress: float) -> None:
         self._first = (time.monotonic(), progress)
@@ -84,18 +89,17 @@ class Display:
 
     def step(self, line: Line, steps: int | None, progress: float) -> None:
         self._bar.update(self._task, completed=progress)
-        self.say(_step_text(line, steps) + self._time_left(progress))
+        for text in step_lines(line, steps, self._seconds_left(progress)):
+            self.say(text)
 
     def scores(self, line: Line) -> None:
         self.say(f"step {line['step']}  held-out  {scores_text(line['eval'])}")
 
-    def _time_left(self, progress: float) -> str:
+    def _seconds_left(self, progress: float) -> float | None:
         if self._first is None or not self._first[1] < progress < 1:
-            return ""
+            return None
         started, before = self._first
-        seconds = (time.monotonic() - started) * (1 - progress) / (progress - before)
-        minutes, seconds = divmod(round(seconds), 60)
-        return f"  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        return (time.monotonic() - started) * (1 - progress) / (progress - before)
 
 
 def scores_text(sets: dict[str, dict[str, float]]) -> str:
@@ -110,6 +114,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def _to_stderr(lines: list[str]) -> None:
+    with _unless_closed(sys.stderr):
+        print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def _unless_closed(stream: IO[str]) -> Iterator[None]:
     try:
@@ -121,20 +130,3 @@ def _unless_closed(stream: IO[str]) -> Iterator[None]:
 def _discard_output(stream: IO[str]) -> None:
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
-
-
-def _step_text(line: Line, steps: int | None) -> str:
-    sizes = [f"{count}x{size}" for size, count in line["group_sizes"].items()]
-    if len(sizes) > 6:
-        sizes = [*sizes[:3], "...", *sizes[-2:]]
-    reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
-    if len(parts := line.get("rewards", {})) > 1:
-        reward += f" ({', '.join(f'{name} {value:.2f}' for name, value in parts.items())})"
-    if "turns" in line:
-        reward += f"  turns {line['turns']:.1f}"
-    replayed = f"  {line['replay_updates']} replays" if "replay_updates" in line else ""
-    return (
-        f"step {line['step']}{f'/{steps}' if steps else ''}  reward {reward}  "
-        f"groups {' '.join(sizes) or 'none'} ({line['mixed_groups']} mixed){replayed}"
-        f"  {line['step_s']:.1f} s"
-    )

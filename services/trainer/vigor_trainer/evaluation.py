@@ -1,13 +1,14 @@
 """Scores the policy that the engines hold on named sets of held-out prompts."""
 
 import json
+import math
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 from vigor_client import BatchRestarted, Client
@@ -84,23 +85,27 @@ class Evaluator:
         return {name: self._served(name, sets[name]) for name in self._names}
 
     def metrics(self, groups: Mapping[str, Sequence[Scored]]) -> dict[str, Any]:
-        """`eval`, and `eval_reward`, in which every set counts equally.
+        """`eval`; `eval_reward`, in which every set counts equally; and `eval_error`, the standard
+        error of the sets' mean of mean@k.
 
         mean@k and pass@k go by the part `correct`. A set whose reward holds more has `reward` too.
         """
         k, threshold = self._config.eval.samples, self._config.batch.success_threshold
-        sets, rewards = {}, []
+        sets, rewards, errors = {}, [], []
         for name, scored in groups.items():
             rewards.append(fmean(fmean(prompt.rewards) for prompt in scored))
+            means = [fmean(prompt.correctness) for prompt in scored]
+            errors.append(pstdev(means) / math.sqrt(len(means)))
             sets[name] = {
-                f"mean@{k}": fmean(fmean(prompt.correctness) for prompt in scored),
+                f"mean@{k}": fmean(means),
                 f"pass@{k}": fmean(max(prompt.correctness) >= threshold for prompt in scored),
             }
             if any(prompt.rewards != prompt.correctness for prompt in scored):
                 sets[name]["reward"] = rewards[-1]
             if self._config.agent:
                 sets[name]["turns"] = fmean(fmean(prompt.turns) for prompt in scored)
-        return {"eval_reward": fmean(rewards), "eval": sets}
+        error = math.hypot(*errors) / len(errors)
+        return {"eval_reward": fmean(rewards), "eval_error": error, "eval": sets}
 
     def _run(self, batch: Batch) -> dict[str, Scored]:
         """Streamed, so that only one group's tokens are in memory at a time."""

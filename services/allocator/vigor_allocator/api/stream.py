@@ -187,6 +187,7 @@ def _summary(state: BatchState) -> bytes:
         rollouts=state.totals.grouped,
         discarded_rollouts=state.totals.discarded,
         audit_rollouts=state.totals.audited,
+        engines_busy_s=state.totals.engines_busy_s,
         error=state.error,
         warnings=state.totals.warnings,
     )

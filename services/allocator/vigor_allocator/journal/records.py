@@ -44,6 +44,7 @@ class Totals(Record):
     waiting_for: str | None = None
     started_at: float | None = None
     warnings: list[str] = []
+    engines_busy_s: float | None = None
 
 
 class StoredPrompt(Record):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -32,6 +33,9 @@ class PoolSession:
         self.tokenizer = RemoteTokenizer(dispatcher, settings.sampling.stop_token_ids)
         self.needed_generations: set[Job] = set()
         """The jobs that are queued or running, and are no guesses."""
+        self.busy_s = 0.0
+        """For how long it has had a job, up to the last time that it had none."""
+        self._busy_since = 0.0
         self._dispatcher = dispatcher
         self._accepted_at = accepted_at
         self._settings = settings
@@ -148,6 +152,8 @@ class PoolSession:
             self.needed_generations.add(job)
             self._dispatcher.promote(job)
 
+        if not self._jobs:
+            self._busy_since = time.monotonic()
         self._jobs.add(job)
         job.priority.when_needed(promote)
         try:
@@ -156,6 +162,8 @@ class PoolSession:
             job.priority.when_needed(None)
             self.needed_generations.discard(job)
             self._jobs.discard(job)
+            if not self._jobs:
+                self.busy_s += time.monotonic() - self._busy_since
 
     def _check(self, job: Job, earlier: Sequence[Span], piece: Piece) -> None:
         version, tokens = piece.span.policy_version, len(piece.span.token_ids)

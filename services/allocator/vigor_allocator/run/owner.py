@@ -72,8 +72,8 @@ class Owner:
         services, settings, writer = self._services, self._settings, self._writer
         journal, lease, accepted_at = self._journal, self._lease, self._header.accepted_at
         prompts = await recover(journal, lease, self._header.prompts)
+        has_episodes = any(prompt.task.agent for prompt in prompts)
         if not writer.totals.scored:
-            has_episodes = any(prompt.task.agent for prompt in prompts)
             await self._size_check.expect(settings, len(prompts), has_episodes=has_episodes)
         await self._wait_for_room()
         self._session = session = await services.pool.open(
@@ -81,7 +81,8 @@ class Owner:
         )
         producer = SingleTurn(settings, session, writer)
         await producer.prepare(prompts)
-        if writer.totals.started_at is None:
+        started = time.monotonic()
+        if is_first_owner := writer.totals.started_at is None:
             writer.started()
             services.metrics.batch_wait.observe(time.time() - accepted_at)
 
@@ -95,6 +96,10 @@ class Owner:
                 slots.resume(prompt, index, trajectory)
             loop = PlanLoop(prompts, slots, writer, services.metrics)
             await loop.run(settings, look_ahead=services.lookahead)
+        if is_first_owner:
+            # An episode's turns may go through any replica, so this session does not see them.
+            busy_s = time.monotonic() - started if has_episodes else session.busy_s
+            writer.totals.engines_busy_s = busy_s
         writer.completed()
         await asyncio.Future()  # Wait until the writer has committed, which cancels this task.
 

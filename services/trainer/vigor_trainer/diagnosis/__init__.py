@@ -1,5 +1,9 @@
-"""Says why a run is not learning, from its config and the lines of `metrics.jsonl` alone."""
+"""Says why a run is not learning, from its config and the lines of `metrics.jsonl` alone.
 
-from vigor_trainer.diagnosis.diagnoser import Diagnosis, diagnose
+`window` pools the latest steps. `rollouts`, `learning` and `speed` hold the checks, each a function
+of that window and the config. `diagnoser` runs them, and lets a cause hide its symptoms.
+"""
 
-__all__ = ["Diagnosis", "diagnose"]
+from vigor_trainer.diagnosis.diagnoser import Diagnoser, Diagnosis, diagnose
+
+__all__ = ["Diagnoser", "Diagnosis", "diagnose"]

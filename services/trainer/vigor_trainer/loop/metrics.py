@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 from vigor_core import audit_of, is_mixed
@@ -53,20 +53,30 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
     every = [rollout for rollouts in generated for rollout in rollouts]
     useful = [r for rs in kept for r in rs if r.train and (r.advantage or trains_all)]
     sizes = Counter(map(len, kept))
+    rewards = list(map(_first_round_reward, generated))
+    tokens = sum(map(sum, results.lengths.values()))
+    cut_off = [rollout for rollout in every if rollout.finish_reason == "length"]
     return {
         "step": step,
         "rollouts": sum(map(len, kept)),
-        "reward": fmean(map(_first_round_reward, generated)) if generated else None,
+        "reward": fmean(rewards) if rewards else None,
+        "reward_deviation": pstdev(rewards) if rewards else None,
         "rewards": _part_means(generated),
         "correct": fmean(fmean(r.correct for r in _first_round(rs)) for rs in generated)
         if generated
         else None,
         "entropy": results.entropy,
+        "prompts": len(generated),
+        "mixed_prompts": sum(is_mixed([r.correctness for r in rs]) for rs in generated),
         "generated_rollouts": len(every),
         "discarded_rollouts": summary.discarded_rollouts,
         "wasted_rollouts": len(every) - len(useful),
-        "tokens": sum(map(sum, results.lengths.values())),
-        "truncated": sum(rollout.finish_reason == "length" for rollout in every),
+        "tokens": tokens,
+        "length": tokens / len(every) if every else None,
+        "truncated": len(cut_off),
+        "truncated_rewarded": sum(rollout.correctness > 0 for rollout in cut_off),
+        "unanswered": sum(r.answered is False and r.finish_reason == "stop" for r in every),
+        "engines_busy_s": summary.engines_busy_s,
         "groups": len(kept),
         "mixed_groups": sum(map(_is_mixed, kept)),
         "error_groups": sum(group.outcome == "error" for group in groups),

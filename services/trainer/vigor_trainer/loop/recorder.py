@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vigor_trainer.display import Display
+from vigor_trainer.loop.advice import Adviser
 from vigor_trainer.loop.metrics import Line, history_line, sample_lines
 from vigor_trainer.loop.results import StepResults
 from vigor_trainer.loop.sinks import Sink
@@ -24,6 +25,9 @@ class Recorder:
     sinks: Sequence[Sink]
     tokenizer: Any
     steps: int | None
+    adviser: Adviser
+    settings: str
+    """The fingerprint of this launch's settings, for each line."""
     _report_due: float = 0.0
     _unpublished: deque[Line] = field(default_factory=deque)
     """Weights & Biases takes each step once and in order, so the sinks wait for a step's scores."""
@@ -32,11 +36,12 @@ class Recorder:
     def record(
         self, line: Line, results: StepResults, progress: float, awaits_evaluation: bool
     ) -> None:
-        step = line["step"]
+        step, line["settings"] = line["step"], self.settings
         self.folder.history.append([history_line(step, results)])
         self.folder.samples.append(sample_lines(step, results, self.tokenizer))
         self.folder.metrics.append([line])
         self.display.step(line, self.steps, progress)
+        self.adviser.after_step(line)
         self._unpublished.append(line)
         if awaits_evaluation:
             self._awaiting_scores.add(step)
@@ -58,6 +63,7 @@ class Recorder:
         line |= scores
         self.folder.metrics.put(line)
         self.display.scores(line)
+        self.adviser.after_scores(line)
         self._awaiting_scores.remove(step)
         self._publish(progress)
 

@@ -48,7 +48,7 @@ def scalars(line: Line, prefix: str = "") -> dict[str, float]:
     for name, value in line.items():
         if isinstance(value, dict):
             flat |= scalars(value, f"{prefix}{name}/")
-        elif value is not None:
+        elif isinstance(value, int | float):
             flat[f"{prefix}{name}"] = value
     return flat
 

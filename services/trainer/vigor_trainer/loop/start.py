@@ -12,6 +12,7 @@ from vigor_trainer.display import Display
 from vigor_trainer.inputs import Inputs, check_inputs
 from vigor_trainer.learner.ranks import Ranks
 from vigor_trainer.lease import begin_run
+from vigor_trainer.loop.advice import Adviser
 from vigor_trainer.loop.batch_builder import BatchBuilder
 from vigor_trainer.loop.batches import SubmittedBatches
 from vigor_trainer.loop.checkpointer import Checkpointer
@@ -127,6 +128,7 @@ def _assemble(
     check_engines(config, wait_for_engines(config, urls, display.warn))
 
     tokenizer = inputs.tokenizer
+    adviser = Adviser(record.config, folder.metrics.read(), display)
     training = Training(
         config=config,
         length=length,
@@ -140,7 +142,9 @@ def _assemble(
             closing(Evaluations(config, eval_sets, client, urls, display.warn))
         ),
         checkpointer=Checkpointer(config.checkpoint, folder.checkpoints, learner, ranks.size),
-        recorder=Recorder(folder, display, sinks, tokenizer, length.steps),
+        recorder=Recorder(
+            folder, display, sinks, tokenizer, length.steps, adviser, record.settings
+        ),
         display=display,
         watch=stack.enter_context(closing(Watch(urls, display.warn))),
         stop=stop,

@@ -58,6 +58,8 @@ class Training:
         except (Stopped, Exception) as error:
             self._save_after(error)
             raise
+        finally:
+            self.recorder.adviser.remind()
 
     @property
     def _progress(self) -> float:
@@ -97,6 +99,7 @@ class Training:
         finally:
             # Log the step before its checkpoint is committed, or a resume could miss a line.
             line |= {"step_s": line.get("step_s", clock.elapsed()), "time": dict(clock.seconds)}
+            line["tokens_per_s"] = line["tokens"] / line["step_s"]
             with self.checkpointer.failure_prevents_saving():
                 self.recorder.record(line, results, self._progress, is_evaluated)
         if saving:

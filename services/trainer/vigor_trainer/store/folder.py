@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import hashlib
+import json
 import secrets
 import socket
 import time
@@ -26,6 +28,7 @@ _RUN_FILES = (
     *("config.toml", "metrics.jsonl", "history.jsonl", "samples.jsonl"),
     *("checkpoints", "model", "adapter", "report.html"),
 )
+_NOT_OF_A_STEP = ("run", "checkpoint", "logging", "allocator")
 _DATA_READING = 2
 _START_AFRESH = "restore it, or choose another run.dir"
 
@@ -47,6 +50,13 @@ class RunRecord(BaseModel):
     finished_step: int | None = None
     """The step of `model/`, while the run has no more steps to take."""
     changes: list[str] = []
+
+    @property
+    def settings(self) -> str:
+        """A fingerprint of what shapes a step. It stays when a run is only lengthened or moved."""
+        sections = {name: keys for name, keys in self.config.items() if name not in _NOT_OF_A_STEP}
+        text = json.dumps([sections, self.reward_fingerprints, self.agent_fingerprints])
+        return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 class RunFolder:

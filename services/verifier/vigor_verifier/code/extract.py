@@ -30,6 +30,7 @@ _PROSE = re.compile(
     r"(?m)^(?![\sa-z_@#)\]}\"']|(?!O\()\w++(?:\.\w++)*+[(\[]"
     r"|[*(\[]?\w++(?:, ?\*?\w++)*+[)\]]?(?:: ?[\w\[\], ]++)? *+[-+*/%|&^]*+=).++\n?"
 )
+_PROSE_CHECKED = 4000
 _FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+\n", re.MULTILINE)
 
 
@@ -59,6 +60,11 @@ def extract_program(
         return code
     # Python accepts these imports only at the very top.
     return "".join(_FUTURE_IMPORT.findall(code)) + _joined(prefix, _FUTURE_IMPORT.sub("", code))
+
+
+def is_only_prose(source: str) -> bool:
+    """For what `extract_program` gives, which is the reply itself where it has no code block."""
+    return not _PROSE.sub("", source[:_PROSE_CHECKED]).strip()
 
 
 def extract_cpp(reply: str, prefix: str = "", *, is_cut_off: bool = False) -> str:

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Gauge
 from vigor_proto.tasks import CodeTask, StoredTests
 from vigor_proto.verify import Verdict
 from vigor_verifier.code.cpp import CppCompiler
-from vigor_verifier.code.extract import extract_cpp, extract_program
+from vigor_verifier.code.extract import extract_cpp, extract_program, is_only_prose
 from vigor_verifier.code.result_cache import ResultCache
 from vigor_verifier.code.settings import CodeSettings
 from vigor_verifier.code.store import SuiteStore
@@ -112,7 +112,9 @@ class CodeGrader:
             verdict = await self._verdicts.get(key, suite_run.run)
         except (UnusableTestError, SandboxError) as error:
             return unjudged(error)
-        return verdict.model_copy(update={"answered": True})
+        return verdict.model_copy(
+            update={"answered": bool(verdict.passed) or not is_only_prose(source)}
+        )
 
 
 def unjudged(error: UnusableTestError | SandboxError) -> Verdict:
