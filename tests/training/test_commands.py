@@ -77,7 +77,7 @@ def test_the_main_job_names_a_service_that_dies_and_then_resumes(config_file, ca
     scored = vigor("eval", run.path / "config.toml", "--json", "--output", output)
     assert json.loads(scored.stdout) == {
         "model": str(run.model),
-        **{key: steps(run)[-1][key] for key in ("eval_reward", "eval")},
+        **{key: steps(run)[-1][key] for key in ("eval_reward", "eval_error", "eval")},
     }
     assert len(output.read_text().splitlines()) == 16
 

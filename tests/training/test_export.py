@@ -143,7 +143,7 @@ def test_eval_of_an_unfinished_lora_run_repeats_the_runs_own_scores(experiment):
     unfinished(run)
     result = vigor("eval", experiment.config, f"--run.dir={run.path}", *settings, "--json")
     assert result.returncode == 0, result.stderr
-    scores = {key: steps(run)[-1][key] for key in ("eval_reward", "eval")}
+    scores = {key: steps(run)[-1][key] for key in ("eval_reward", "eval_error", "eval")}
     assert json.loads(result.stdout) == {"model": str(run.checkpoints.folder(4)), **scores}
     assert scores["eval_reward"] != run.metrics.read()[0]["eval_reward"]
 
