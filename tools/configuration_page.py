@@ -10,22 +10,10 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from vigor_cli.commands.serve import SERVICES, flag_of
-from vigor_core.advantages import ADVANTAGES
-from vigor_core.filters import FILTERS
-from vigor_core.revisits import REUSES, TEMPERATURES
-from vigor_core.selectors import SELECTORS
-from vigor_core.strategies import BUILT_IN
 from vigor_service.settings import ServerSettings
 from vigor_trainer.config import Config
+from vigor_trainer.config.keys import METHODS
 
-METHODS: dict[str, Mapping[str, type[BaseModel]]] = {
-    "selector": SELECTORS,
-    "strategy": BUILT_IN,
-    "filter": FILTERS,
-    "advantage": ADVANTAGES,
-    "temperature": TEMPERATURES,
-    "reuse": REUSES,
-}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 _INTRODUCTION = """\
 # Configuration

@@ -26,7 +26,10 @@ QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY"
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", type=Path, help="a TOML file")
-    parser.epilog = "Any setting can follow the file as --section.key VALUE, such as --run.seed 1."
+    parser.epilog = (
+        "Any setting can follow the file as --section.key VALUE, such as --run.seed 1. "
+        "`vigor train --help` lists them."
+    )
     parser.set_defaults(overrides=[])
 
 

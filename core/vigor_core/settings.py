@@ -49,7 +49,10 @@ def build(field: str, method: Method, kinds: Mapping[str, type[S]]) -> S:
     """Validate `method`, which the user gave as `field`, against the kind that it names."""
     if method.name not in kinds:
         known = ", ".join(sorted(kinds))
-        raise refusal(f"{field}.name", f"unknown {field} {method.name!r}; choose from {known}")
+        cause = f"unknown {field} {method.name!r}; choose from {known}"
+        if (field, method.name.lower()) == ("strategy", "grpo"):
+            cause += '. Plain GRPO is "uniform"'
+        raise refusal(f"{field}.name", cause)
     kind = kinds[method.name]
     try:
         return kind.model_validate(method.model_extra or {})

@@ -2,13 +2,18 @@ import re
 import subprocess
 import sys
 import tomllib
+from functools import reduce
 
 import pytest
 import tomli_w
 
 from tests.support.processes import ROOT
+from vigor_cli.main import main
 from vigor_proto import VigorError
-from vigor_trainer.config import load_config
+from vigor_trainer.config import Config, load_config
+from vigor_trainer.config.foreign_keys import FOREIGN_KEYS
+from vigor_trainer.config.keys import fields_at
+from vigor_trainer.config.loading import config_of
 from vigor_trainer.store.changes import changes_since, stored_form
 
 MINIMAL = '[model]\nname = "some/model"\n[data]\ntrain = "train.jsonl"\n'
@@ -81,7 +86,18 @@ def test_a_plugin_file_is_found_beside_the_config(load, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "text", "message"),
     [
-        ("", "[optimizer]\nlearning_rate = 1", "optimizer.learning_rate: unknown key"),
+        ("", "[optimizer]\nlearning_rate = 1", "learning_rate: unknown key; .* is optimizer.lr"),
+        ("--sampling.top_k 20", "", "top_k: unknown key; .* so leave it out$"),
+        ("--strategy.name grpo", "", 'Plain GRPO is "uniform"$'),
+        ("--strategy.name rloo", "", 'did you mean advantage.name = "rloo"'),
+        ("--strategy.rollouts 8", "", 'such as strategy.name = "uniform"$'),
+        ("--loss.name grpo", "", 'GRPO\'s loss is "clipped"'),
+        ("--trainer.lora.r 8", "", "did you mean trainer.lora.rank?"),
+        ("--trainer.lora true", "", r"must be a section, \[trainer.lora\]"),
+        ("--data.task.formt boxed", "", "did you mean data.task.format?"),
+        ("--data.columns.q x", "", "data.columns.q: the name must be 'prompt'"),
+        ("--engine.gpus 0,1", "", 'engine.gpus: each item must be a whole number, not "0,1"'),
+        ("", "[optimizer]\nbetas = [0.9]", "optimizer.betas: the list is too short"),
         ("", "[sampling]\nmax_token = 1", "did you mean sampling.max_tokens?"),
         ("", "[optimiser]\nlr = 1", "did you mean optimizer?"),
         ("", "[trainer]\nlr = 1", "did you mean optimizer.lr?"),
@@ -111,6 +127,25 @@ def test_a_mistake_is_named_in_one_line(load, overrides, text, message):
     with pytest.raises(VigorError, match=message) as raised:
         load(overrides, text)
     assert "\n" not in str(raised.value)
+
+
+def test_every_key_of_trl_and_verl_points_to_ours(tmp_path):
+    for theirs, ours in FOREIGN_KEYS.items():
+        sections = {"model": {"name": "m"}, "data": {"train": "rows.jsonl"}}
+        *tables, last = theirs.split(".")
+        reduce(lambda table, name: table.setdefault(name, {}), tables, sections)[last] = 1
+        with pytest.raises(VigorError, match=re.escape(ours)):
+            config_of(sections, tmp_path, "run.toml")
+
+
+def test_the_help_of_train_lists_every_key(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    rows = re.split(r"\n  (?=\w)", capsys.readouterr().out)
+    shown = {row.split()[0]: set(re.findall(r"\w+", row)) for row in rows}
+    for section in Config.model_fields.keys() - {"rewards"}:
+        assert fields_at([section]).keys() - {"lora"} <= shown[section]
+    assert "rank" in shown["trainer.lora"] and "rubric" in shown["rewards.NAME"]
 
 
 def test_a_file_that_cannot_be_read_is_named(load, tmp_path):

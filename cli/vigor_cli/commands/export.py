@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
             raise VigorError(f"--output: {output} is not empty; choose another, or remove it")
 
+    print(f"exporting step {step} of {folder.path}", flush=True)
     export(config, folder.checkpoints.folder(step), output, adapter_only=args.adapter_only)
     print(f"the {'adapter' if args.adapter_only else 'model'} of step {step} is in {output}")
     if config.trainer.lora and not args.adapter_only:

@@ -1,6 +1,7 @@
 """`vigor fetch SOURCE`: downloads a model once, for engines that cannot reach the network."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from vigor_cli.fetching import fetch_model
@@ -15,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     name = load_config(args.source).model.name if args.source.endswith(".toml") else args.source
+    print(f"fetching {name}", file=sys.stderr)  # Scripts read the folder from standard output.
     folder = fetch_model(name)
     if args.link:
         with writing(args.link):

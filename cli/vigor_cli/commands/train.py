@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vigor_cli.launching import add_config_arguments, claimed_by_rank_0, launch, launched_urls
+from vigor_cli.settings_help import settings_help
 from vigor_trainer.config import load_config
 from vigor_trainer.inputs import check_inputs
 from vigor_trainer.store.folder import RunFolder
@@ -16,6 +17,7 @@ _STOP_S = 3600
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, settings_help()
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,20 +1,19 @@
 """Reads a config file, applies `--section.key VALUE` overrides, and explains what is wrong."""
 
-import difflib
 import json
 import os
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from vigor_proto.errors import VigorError, describe_faults, field_faults
+from vigor_proto.errors import VigorError
 from vigor_trainer.config.adapters import base_of, is_adapter, lora_of
 from vigor_trainer.config.agent import AgentConfig
-from vigor_trainer.config.rewards import RewardConfig
+from vigor_trainer.config.keys import types_at
+from vigor_trainer.config.mistakes import explain
 from vigor_trainer.config.schema import DEFAULT_METHODS, OPTIONAL_METHODS, Config
 from vigor_trainer.config.sections import RUN_LENGTHS
 
@@ -46,8 +45,7 @@ def config_of(sections: Table, folder: Path, name: str) -> Config:
     try:
         config = Config.model_validate(sections)
     except ValidationError as error:
-        faults = field_faults([_explained(fault) for fault in error.errors()])
-        raise VigorError(f"{name}: {describe_faults(faults)}") from None
+        raise VigorError(f"{name}: {explain(error, sections)}") from None
     return _with_adapter(_with_absolute_paths(config, folder))
 
 
@@ -70,7 +68,7 @@ def read_toml(path: Path) -> Table:
 def _parse_overrides(arguments: Sequence[str]) -> dict[Key, Any]:
     values: dict[Key, Any] = {}
     for key, text in _pairs(arguments):
-        value, types = _value(text), _types_at(key)
+        value, types = _value(text), types_at(key)
         if value is not None and types and types <= {str, Path}:
             value = value if isinstance(value, str) else text
         elif value is not None and types == {list}:
@@ -130,48 +128,6 @@ def _displaced(key: Key, value: Any, table: Table) -> list[str]:
     if section == "run" and name in RUN_LENGTHS and value is not None:
         return [other for other in table if other in RUN_LENGTHS]
     return []
-
-
-def _types_at(key: Sequence[Any]) -> set[Any]:
-    """The types that a key may have, apart from None. Empty for an unknown key."""
-    types: set[Any] = {Config}
-    if len(key) > 1 and key[0] == "rewards":  # Its sections have the user's own names.
-        types, key = {RewardConfig}, key[2:]
-    for part in key:
-        fields = _fields_of(types)
-        if part not in fields:
-            return set()
-        annotation = fields[part].annotation
-        is_union = get_origin(annotation) in (Union, UnionType)
-        options = get_args(annotation) if is_union else (annotation,)
-        types = {get_origin(option) or option for option in options} - {type(None)}
-    return types
-
-
-def _fields_of(types: set[Any]) -> Table:
-    models = [kind for kind in types if isinstance(kind, type) and issubclass(kind, BaseModel)]
-    return {name: field for model in models for name, field in model.model_fields.items()}
-
-
-def _explained(fault: Mapping[str, Any]) -> Mapping[str, Any]:
-    key = fault["loc"]
-    if fault["type"] == "extra_forbidden":
-        return {**fault, "msg": f"unknown key; {_suggestion(key)}"}
-    if fault["type"] == "missing":
-        return {**fault, "msg": "this is required"}
-    if fault["type"] == "model_type" and (len(key) == 1 or key[0] == "rewards"):
-        return {**fault, "msg": f"must be a section, [{'.'.join(key)}], with its keys below it"}
-    return fault
-
-
-def _suggestion(key: Sequence[Any]) -> str:
-    name, siblings = str(key[-1]), list(_fields_of(_types_at(key[:-1])))
-    for section in Config.model_fields:
-        if key[0] != "rewards" and name in _fields_of(_types_at([section])):
-            return f"did you mean {section}.{name}?"
-    if close := difflib.get_close_matches(name, siblings, n=1):
-        return f"did you mean {'.'.join(map(str, (*key[:-1], close[0])))}?"
-    return f"the keys here are {', '.join(siblings)}"
 
 
 def _with_absolute_paths(config: Config, folder: Path) -> Config:

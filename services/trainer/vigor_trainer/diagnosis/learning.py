@@ -4,7 +4,6 @@ import math
 from statistics import median
 
 from vigor_trainer.diagnosis.finding import Case, Finding, in_last
-from vigor_trainer.diagnosis.rollouts import more_variety
 from vigor_trainer.diagnosis.window import POOLED_PROMPTS
 
 _ENTROPY_LEFT = 0.25
@@ -46,7 +45,7 @@ def entropy_collapse(case: Case) -> Finding | None:
         if is_contrastive and is_clipped and case.setting("loss.clip_high") < 0.28
         else None,
         _stay_near_start(case),
-        more_variety(case),
+        case.change("Raise", "sampling.temperature"),
     ]
     return Finding("Entropy has collapsed", evidence, cause, advice)
 

@@ -151,7 +151,8 @@ def flat(case: Case) -> Finding | None:
     if not (is_between and _is_few(case, _mixed(sums), sums)):
         return None
     cause = "Each prompt is always solved or never: its rollouts are too much alike."
-    advice = [more_variety(case), _larger_groups(case), _skip_flat_prompts(case)]
+    hotter = case.change("Raise", "sampling.temperature")
+    advice = [hotter, _larger_groups(case), _skip_flat_prompts(case)]
     return Finding("Nearly all groups are flat", _flat_evidence(_mixed(sums), sums), cause, advice)
 
 
@@ -178,12 +179,6 @@ def no_gradient(case: Case) -> Finding | None:
     elif not sums.correct:
         advice.insert(0, _READ_SAMPLES)
     return Finding("Steps have no gradient", evidence, cause, advice)
-
-
-def more_variety(case: Case) -> str:
-    if case.setting("sampling.top_p") < 1:
-        return case.change("Raise", "sampling.top_p") + " to 1"
-    return case.change("Raise", "sampling.temperature")
 
 
 def _share_at_least(case: Case, count: float, rollouts: float, sums: Sums) -> float:
