@@ -10,6 +10,7 @@ from tests.support.commands import vigor
 from tests.support.docs import examples
 from tests.support.episodes import agents_service, assert_trainer_scores_as_engines_did
 from tests.support.training import Experiment, steps
+from tests.support.written_runs import shown_run
 from vigor_cli.commands.serve import parse_settings
 from vigor_cli.main import main
 from vigor_cli.stack.launches import agents_launch
@@ -210,7 +211,7 @@ def test_a_run_trains_on_episodes_and_reports_them(write, allocator_url):
     assert [turn["parent"] for turn in sample["turns"]] == [None, 0, 0, 1, None]
     assert sample["prompt"].startswith("<s>user\nGame ")
     assert sample["turns"][2]["context"].endswith("<s>user\nRight.</s><s>assistant\n")
-    assert "Turns in an episode" in run.report.read_text()
+    assert len(shown_run(run)["groups"]["listed"][0]["rollouts"][0]["turns"]) == 5
 
 
 def test_the_trainer_scores_episodes_as_the_engine_sampled_them(allocator_url, tiny_model):

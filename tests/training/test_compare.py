@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.training import steps
+from tests.support.written_runs import page_data
 from vigor_cli.commands import compare
 from vigor_cli.compare.analysis import Curve, analyse, estimate
 from vigor_cli.compare.presentation import as_text
@@ -121,4 +122,4 @@ def test_a_comparison_trains_on_equal_rollouts_and_resumes(experiment, monkeypat
     results = json.loads((out / "results.json").read_text())["variants"]
     assert results["vigor"]["final"]["mean"] == pytest.approx(np.mean(finals[2:]))
     assert "The seeds cannot tell vigor from grpo" in capsys.readouterr().out
-    assert (out / "compare.html").read_text().count("<polygon") == 4
+    assert [len(v["low"]) for v in page_data(out / "compare.html")["variants"]] == [101, 101]

@@ -1,5 +1,6 @@
 """The whole loop in this process, against a real allocator, engine and verifier."""
 
+import base64
 import contextlib
 import json
 import resource
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.processes import free_port
 from tests.support.shared_data import public_file
 from tests.support.training import Experiment, largest_difference, prompt_ids, steps
+from tests.support.written_runs import shown_run
 from vigor_client import BatchRestarted, Client
 from vigor_proto import VigorError
 from vigor_trainer import connection
@@ -63,8 +65,16 @@ def test_a_run_learns_and_leaves_a_whole_run_folder(experiment, capsys):
         assert line["logprob_gap_max"] < 1e-3
         assert line["step_s"] >= line["time"]["push"] + line["time"]["train"] > 0
     assert run.checkpoints.steps() == [10, 12]
-    assert len(run.samples.read()) == 4 * 12
-    assert run.samples.read()[-1]["prompt"] in run.report.read_text()
+    sampled = [(each["step"], each["prompt_id"], each["reward"]) for each in run.samples.read()]
+    assert sampled == [
+        (history["step"], prompt["id"], reward)
+        for history in run.history.read()
+        for prompt in history["prompts"][:4]
+        for reward in prompt["rewards"]
+    ]
+    shown = shown_run(run)
+    assert (shown["state"], shown["step"], len(shown["groups"]["listed"])) == ("done", 12, 4 * 12)
+    assert len(base64.b64decode(shown["held_out"]["values"]["eval_reward"])) == 4 * 4
     assert AutoTokenizer.from_pretrained(run.model).chat_template
     assert AutoModelForCausalLM.from_pretrained(run.model).num_parameters()
     assert "step 11/12  reward" in (out := capsys.readouterr().out)
@@ -242,13 +252,15 @@ def test_evaluation_scores_each_named_set(experiment):
 
 
 def test_metrics_reach_weights_and_biases(experiment, monkeypatch):
-    pytest.importorskip("wandb")
+    for name in ("DATA_DIR", "CACHE_DIR", "CONFIG_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(experiment.config.parent / "wandb"))
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     run = experiment.train("run", "--logging.wandb_project=sums", "--run.steps=1")
     (stored,) = run.path.glob(f"wandb/offline-run-*/run-{run.record().id}.wandb")
     assert b"eval/eval/mean@1" in stored.read_bytes()
     assert b"time/push" in stored.read_bytes()
+    assert list(stored.parent.glob("files/media/table/samples_1_*"))
 
 
 def test_a_new_run_takes_over_engines_left_asleep_on_weights_that_are_gone(experiment):

@@ -56,7 +56,7 @@ def test_a_group_that_waited_is_unchanged():
 
 def test_a_batch_that_arrives_backwards_is_never_held_as_lists():
     count, tokens = 64, 2000
-    results = StepResults([f"p{position}" for position in range(count)], excerpts=2)
+    results = StepResults([f"p{position}" for position in range(count)])
     tracemalloc.start()
     try:
         for each in in_closing_order(group(p, tokens) for p in reversed(range(count))):
@@ -67,5 +67,4 @@ def test_a_batch_that_arrives_backwards_is_never_held_as_lists():
         tracemalloc.stop()
     assert peak / (2 * count * tokens) < 14
     assert kept / (2 * count * tokens) < 2
-    assert [excerpt.rollout.text for excerpt in results.excerpts] == ["text 0", "text 1"]
     assert results.lengths["p9"] == [tokens, tokens]

@@ -5,6 +5,7 @@ import pytest
 from tests.support.commands import vigor
 from tests.support.processes import wait_until
 from tests.support.training import largest_difference, steps
+from tests.support.written_runs import shown_run
 from tests.training.test_stopping import NO_EVAL, RARELY, assert_equal_runs, before_call, sigterm
 from vigor_client import Client
 from vigor_trainer.config import load_config
@@ -46,7 +47,7 @@ def test_no_updates_is_no_replay_and_a_resume_may_turn_it_on(experiment):
     # The tiny model starts close to uniform over its 259 tokens.
     assert steps(off)[0]["entropy"] == pytest.approx(5.56, abs=0.2)
     on = experiment.train("off", NO_EVAL, "--run.steps=3", "--replay.updates=1")
-    assert all(word in on.report.read_text() for word in ("Entropy", "replay"))
+    assert {"entropy", "time/replay"} <= shown_run(on)["training"]["values"].keys()
     assert [line.get("replay_batches") for line in steps(on)] == [None, None, 1]
     assert largest_difference(on, experiment.train("zero", NO_EVAL, "--run.steps=3")) > 0
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.training import PLUGIN, steps
+from tests.support.written_runs import shown_run
 from vigor_proto import MathTask, VigorError
 from vigor_trainer.config import load_config
 from vigor_trainer.data import Example
@@ -47,7 +48,7 @@ def test_each_part_reaches_the_runs_files(experiment, capsys):
         assert {"detail", "finish_reason", "advantage"} <= sample.keys()
     [history] = folder.history.read()
     assert {value for prompt in history["prompts"] for value in prompt["correctness"]} == {0, 1}
-    assert "Part: length" in folder.report.read_text()
+    assert "rewards/length" in shown_run(folder)["training"]["values"]
     assert "length -" in capsys.readouterr().out
 
 

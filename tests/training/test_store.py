@@ -62,6 +62,19 @@ def test_a_log_forgets_later_steps_and_a_torn_line(tmp_path):
     assert log.path.read_text() == '{"step": 0}\n{"step": 1}\n'
 
 
+@pytest.mark.parametrize("step", range(8))
+def test_a_log_finds_and_rewrites_a_step_among_uneven_and_damaged_lines(tmp_path, step):
+    log = StepLog(tmp_path / "log")
+    lines = [{"step": n, "text": '{"step": 0}' * n**3} for n in (1, 2, 2, 2, 4, 6)]
+    log.append(lines[:3])
+    log.path.write_text(log.path.read_text() + "damaged\n\n")
+    log.append(lines[3:])
+    assert list(log.of_step(step)) == [line for line in lines if line["step"] == step]
+    log.put({"step": step})
+    others = [line for line in lines if line["step"] != step]
+    assert log.read() == sorted([*others, {"step": step}], key=lambda line: line["step"])
+
+
 def test_a_second_trainer_is_turned_away_until_the_first_has_gone(folder, monkeypatch):
     monkeypatch.setattr(folder_module, "LOCK_PATIENCE_S", 0)
     with folder.claimed(), pytest.raises(VigorError, match="another trainer"), folder.claimed():

@@ -8,6 +8,7 @@ import tomli_w
 
 from tests.support.processes import ROOT
 from tests.support.training import prompt_ids, weights
+from tests.support.written_runs import shown_run
 from vigor_trainer.config import load_config
 from vigor_trainer.inputs import Inputs
 from vigor_trainer.learner.ranks import join_ranks
@@ -35,7 +36,9 @@ def test_it_counts_as_finished_and_has_a_report(stored):
     run, config = stored
     assert run.is_finished(config)
     write_report([run.path], run.report)
-    assert run.samples.read()[0]["prompt"] in run.report.read_text()
+    assert run.samples.read()[0]["prompt"] in {
+        g["prompt"] for g in shown_run(run)["groups"]["listed"]
+    }
 
 
 def test_it_counts_as_finished_under_a_config_that_leaves_out_its_defaults(stored):

@@ -1,15 +1,11 @@
 """The findings as text for a terminal, as a page with curves, and as JSON."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple
 from pathlib import Path
 
-import jinja2
-
-from vigor_cli.compare.analysis import FEWEST_SEEDS_FOR_A_VERDICT, Estimate, Findings, VariantResult
-from vigor_trainer.report.charts import Series, colour, line_chart
-from vigor_trainer.report.page import templates
-from vigor_trainer.store.files import replace_text, write_versioned
+from vigor_cli.compare.analysis import FEWEST_SEEDS_FOR_A_VERDICT, Estimate, Findings
+from vigor_trainer.report.page import write_page
+from vigor_trainer.store.files import write_versioned
 
 Table = list[list[str]]
 
@@ -24,24 +20,26 @@ def as_text(findings: Findings) -> str:
 def write_files(findings: Findings, folder: Path) -> Path:
     """Writes `results.json` and the page, and returns the page's path."""
     write_versioned(folder / "results.json", asdict(findings))
-    loaders = [jinja2.FileSystemLoader(Path(__file__).parent), templates().loader]
-    pages = templates().overlay(loader=jinja2.ChoiceLoader(list(filter(None, loaders))))
-    axes: dict[str, Callable[[VariantResult], Sequence[float]]] = {
-        "generated rollouts": lambda _: findings.grid,
-        "seconds in steps": lambda result: result.seconds,
-    }
-    drawn = [
-        line_chart(f"Held-out reward against {label}", label, _series(findings, axis))
-        for label, axis in axes.items()
+    title = " against ".join(findings.variants)
+    variants = [
+        {
+            "label": name,
+            "total_rollouts": findings.grid,
+            "total_s": result.seconds,
+            "y": [point.mean for point in result.curve],
+            "low": [point.low for point in result.curve],
+            "high": [point.high for point in result.curve],
+        }
+        for name, result in findings.variants.items()
     ]
-    page = pages.get_template("compare.html").render(
-        names=list(findings.variants),
-        heading=_heading(findings),
-        verdicts=_verdicts(findings),
-        tables=_tables(findings),
-        drawn=drawn,
-    )
-    replace_text(folder / "compare.html", page)
+    data = {
+        "title": title,
+        "heading": _heading(findings),
+        "verdicts": _verdicts(findings),
+        "tables": list(_tables(findings).items()),
+        "variants": variants,
+    }
+    write_page(folder / "compare.html", title, ["comparison.js"], data)
     return folder / "compare.html"
 
 
@@ -97,15 +95,3 @@ def _shown(estimate: Estimate, form: str) -> str:
 def aligned(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-
-
-def _series(findings: Findings, axis: Callable[[VariantResult], Sequence[float]]) -> list[Series]:
-    series = []
-    for number, result in enumerate(findings.variants.values()):
-        means, lows, highs = (
-            [(x, y) for x, y in zip(axis(result), edge, strict=True) if y is not None]
-            for edge in zip(*map(astuple, result.curve), strict=True)
-        )
-        series += [Series(colour(number), lows + highs[::-1], filled=True)]
-        series += [Series(colour(number), means)]
-    return series

@@ -104,7 +104,7 @@ class LoggingConfig(Strict):
     """`[logging]`: where metrics go, beside `metrics.jsonl`."""
 
     samples: int = Field(4, ge=0, le=1024)
-    """Completions to keep from each step in `samples.jsonl`."""
+    """Groups to keep from each step, with all their rollouts, in `samples.jsonl` and the report."""
     tensorboard: bool = False
     """Write events to `tensorboard/` in the run folder. Needs the extra `tensorboard`."""
     wandb_project: str | None = None

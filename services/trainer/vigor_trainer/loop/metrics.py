@@ -1,4 +1,4 @@
-"""Summarizes a step's groups as lines of `metrics.jsonl`, `history.jsonl` and `samples.jsonl`."""
+"""Summarizes a step's groups as lines of `metrics.jsonl` and `history.jsonl`."""
 
 import contextlib
 import time
@@ -11,12 +11,10 @@ from vigor_core import audit_of, is_mixed
 from vigor_core.advantages import RlZvp
 from vigor_proto import Group, Rollout, Summary
 from vigor_trainer.config import Config
-from vigor_trainer.episodes import episode_metrics, turns_as_text
+from vigor_trainer.episodes import episode_metrics
 from vigor_trainer.loop.results import StepResults
 
 Line = dict[str, Any]
-
-_SAMPLE_FIELDS = {"finish_reason", "reward", "rewards", "correct", "detail", "advantage"}
 
 
 class Stopwatch:
@@ -112,26 +110,6 @@ def history_line(step: int, results: StepResults) -> Line:
         if (rollouts := _without_audit(group))
     ]
     return {"step": step, "prompts": prompts}
-
-
-def sample_lines(step: int, results: StepResults, tokenizer: Any) -> list[Line]:
-    return [
-        {
-            "step": step,
-            "prompt_id": excerpt.prompt_id,
-            "prompt": tokenizer.decode(excerpt.prompt_token_ids),
-            "completion": excerpt.rollout.text,
-            "answer": excerpt.gold,
-            **excerpt.rollout.model_dump(include=_SAMPLE_FIELDS),
-            **_episode_fields(excerpt.rollout, tokenizer),
-        }
-        for excerpt in results.excerpts
-    ]
-
-
-def _episode_fields(rollout: Rollout, tokenizer: Any) -> Line:
-    turns = turns_as_text(rollout, tokenizer)
-    return {"prompt": turns[0]["context"], "turns": turns, "end": rollout.end} if turns else {}
 
 
 def _first_round(rollouts: Sequence[Rollout]) -> list[Rollout]:

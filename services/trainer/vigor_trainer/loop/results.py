@@ -3,8 +3,6 @@
 import math
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,23 +10,10 @@ from vigor_proto import Group, Rollout, Span
 from vigor_trainer.learner.samples import sampled_logprobs
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    """A group's first rollout, for `samples.jsonl`."""
-
-    prompt_id: str
-    prompt_token_ids: list[int]
-    rollout: Rollout
-    """With its text. Only an episode keeps its tokens, since they hold its turns."""
-    gold: Any
-
-
 class StepResults:
-    def __init__(self, prompt_ids: Sequence[str], excerpts: int) -> None:
+    def __init__(self, prompt_ids: Sequence[str]) -> None:
         self._places = {prompt_id: place for place, prompt_id in enumerate(prompt_ids)}
-        self._most_excerpts = excerpts
         self._groups: dict[int, Group] = {}
-        self._excerpts: dict[int, Excerpt] = {}
         self.lengths: dict[str, list[int]] = {}
         """By prompt: the sampled tokens of each of its rollouts, apart from an audit's."""
         self._first_round_logprobs: dict[int, tuple[float, int]] = {}
@@ -37,16 +22,11 @@ class StepResults:
     def __len__(self) -> int:
         return len(self._groups)
 
-    def add(self, group: Group, gold: Any = None) -> None:
+    def add(self, group: Group) -> None:
         place = self._places[group.prompt_id]
         self._groups[place] = _without_tokens(group)
         self.lengths[group.prompt_id] = [r.sampled_length for r in group.rollouts if not r.audit]
         self._first_round_logprobs[place] = _first_round_logprobs(group)
-        if group.rollouts:
-            first = group.rollouts[0] if group.rollouts[0].turns else _emptied(group.rollouts[0])
-            self._excerpts[place] = Excerpt(group.prompt_id, group.prompt_token_ids, first, gold)
-        if len(self._excerpts) > self._most_excerpts:
-            del self._excerpts[max(self._excerpts)]
 
     @property
     def entropy(self) -> float | None:
@@ -64,11 +44,6 @@ class StepResults:
         """In the request's order, with their tokens, logprobs and text emptied."""
         return [self._groups[place] for place in sorted(self._groups)]
 
-    @property
-    def excerpts(self) -> list[Excerpt]:
-        """Of the first prompts: a fair sample, whatever the strategy favoured."""
-        return [self._excerpts[place] for place in sorted(self._excerpts)]
-
 
 def _first_round_logprobs(group: Group) -> tuple[float, int]:
     total, count = 0.0, 0
@@ -79,12 +54,12 @@ def _first_round_logprobs(group: Group) -> tuple[float, int]:
     return total, count
 
 
-def _emptied(rollout: Rollout, **changes: str | None) -> Rollout:
+def _emptied(rollout: Rollout) -> Rollout:
     spans = [Span(array("i"), array("f"), span.policy_version) for span in rollout.spans]
     # Built anew, since a copy would keep any lists of tokens that have been read.
-    return Rollout(**dict(rollout) | {"spans": spans} | changes)
+    return Rollout(**dict(rollout) | {"spans": spans, "text": "", "detail": None})
 
 
 def _without_tokens(group: Group) -> Group:
-    rollouts = [_emptied(rollout, text="", detail=None) for rollout in group.rollouts]
+    rollouts = [_emptied(rollout) for rollout in group.rollouts]
     return group.model_copy(update={"prompt_token_ids": [], "rollouts": rollouts})

@@ -9,7 +9,9 @@ import prometheus_client as prometheus
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.loop.metrics import Line
+from vigor_trainer.loop.wandb_sink import wandb_sink
 from vigor_trainer.store.folder import RunRecord
+from vigor_trainer.store.step_log import numbers_in
 
 Sink = Callable[[Line], None]
 
@@ -38,19 +40,8 @@ def open_sinks(config: Config, record: RunRecord, step: int) -> Iterator[list[Si
         if chosen.tensorboard:
             sinks.append(stack.enter_context(_tensorboard(config, step)))
         if chosen.wandb_project:
-            sinks.append(stack.enter_context(_wandb(config, record)))
+            sinks.append(stack.enter_context(wandb_sink(config, record)))
         yield sinks
-
-
-def scalars(line: Line, prefix: str = "") -> dict[str, float]:
-    """Its numbers, with nested ones named like `time/push`."""
-    flat: dict[str, float] = {}
-    for name, value in line.items():
-        if isinstance(value, dict):
-            flat |= scalars(value, f"{prefix}{name}/")
-        elif isinstance(value, int | float):
-            flat[f"{prefix}{name}"] = value
-    return flat
 
 
 @contextlib.contextmanager
@@ -69,7 +60,7 @@ def _prometheus(host: str, port: int, step: int) -> Iterator[Sink]:
     last_step.set_to_current_time()
 
     def log(line: Line) -> None:
-        for key in gauges.keys() & scalars(line).keys():
+        for key in gauges.keys() & numbers_in(line).keys():
             gauges[key].set(line[key])
         rollouts.inc(line.get("generated_rollouts", 0))
         last_step.set_to_current_time()
@@ -96,28 +87,8 @@ def _tensorboard(config: Config, step: int) -> Iterator[Sink]:
     with SummaryWriter(str(config.run.dir / "tensorboard"), purge_step=first_new) as writer:
 
         def log(line: Line) -> None:
-            for name, value in scalars(line).items():
+            for name, value in numbers_in(line).items():
                 writer.add_scalar(name, value, line["step"])
             writer.flush()
 
         yield log
-
-
-@contextlib.contextmanager
-def _wandb(config: Config, record: RunRecord) -> Iterator[Sink]:
-    import wandb
-
-    services = ("engine", "allocator", "verifier")
-    try:
-        run = wandb.init(
-            project=config.logging.wandb_project,
-            name=config.run.dir.name,
-            id=record.id,
-            resume="allow",
-            dir=str(config.run.dir),
-            config={name: keys for name, keys in record.config.items() if name not in services},
-        )
-    except wandb.Error as error:
-        raise VigorError(f"logging.wandb_project: {error}") from None
-    with run:
-        yield lambda line: run.log(scalars(line), step=line["step"], commit=True)

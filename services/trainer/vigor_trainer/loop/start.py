@@ -26,6 +26,8 @@ from vigor_trainer.loop.stop_relay import polling_for_stop, relay_stop
 from vigor_trainer.loop.stopping import Stopped, StopRequest
 from vigor_trainer.loop.training import Training
 from vigor_trainer.model_checks import check_engines
+from vigor_trainer.report.live import LiveReport
+from vigor_trainer.samples.keeper import SampleKeeper
 from vigor_trainer.store import files
 from vigor_trainer.store.folder import RunFolder, RunRecord
 
@@ -112,6 +114,7 @@ def _assemble(
     display.warn(*changes)
     position = _restore_position(folder, builder, display)
     length = RunLength.of(config, len(dataset.examples))
+    report = stack.enter_context(LiveReport(folder, position.step, length.steps, display.warn))
     sinks = stack.enter_context(open_sinks(config, record, position.step))
     client = stack.enter_context(patient_client(config, urls, display.warn))
     display.doing("waiting for the allocator")
@@ -129,6 +132,7 @@ def _assemble(
 
     tokenizer = inputs.tokenizer
     adviser = Adviser(record.config, folder.metrics.read(), display)
+    samples = SampleKeeper(folder, tokenizer, config.logging.samples)
     training = Training(
         config=config,
         length=length,
@@ -143,7 +147,7 @@ def _assemble(
         ),
         checkpointer=Checkpointer(config.checkpoint, folder.checkpoints, learner, ranks.size),
         recorder=Recorder(
-            folder, display, sinks, tokenizer, length.steps, adviser, record.settings
+            folder, display, sinks, samples, report, length.steps, adviser, record.settings
         ),
         display=display,
         watch=stack.enter_context(closing(Watch(urls, display.warn))),

@@ -177,14 +177,17 @@ class Training:
         """Trains on each group while later ones still generate, unless they share the GPUs."""
         batch = self.batches.batch(step)
         prompts = {prompt.id: prompt for prompt in batch.prompts}
-        results = StepResults(list(prompts), self.config.logging.samples)
+        results = StepResults(list(prompts))
+        self.recorder.samples.begin(step, list(prompts))
         self.display.doing(f"step {step}: generating")
         self.watch.batch_id = batch.id
         arriving = self.batches.groups(step)
         while group := self._next_group(arriving):
             check_versions(group, batch.min_policy_version, step - 1)
             self._record_scores()
-            results.add(group, gold_of(prompts[group.prompt_id].task))
+            results.add(group)
+            gold = gold_of(prompts[group.prompt_id].task)
+            self.recorder.samples.add(group, gold, self.builder.source_of(group.prompt_id))
             self.display.doing(f"step {step}: {len(results)} of {len(prompts)} groups are in")
             temperature = prompts[group.prompt_id].temperature or batch.sampling.temperature
             with self.checkpointer.reading_weights(), clock("train"):
@@ -246,7 +249,7 @@ class Training:
 
     def _record_scores(self) -> None:
         for step, scores in self.evaluations.take_finished():
-            self.recorder.add_scores(step, scores, self._progress)
+            self.recorder.add_scores(step, scores)
 
     def _save_after(self, error: BaseException) -> None:
         self.display.doing("saving a checkpoint")

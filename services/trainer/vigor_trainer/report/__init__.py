@@ -1,5 +1,10 @@
-"""`report.html`: one self-contained page, with no script, for one run or several."""
+"""`report.html`: one offline, interactive page, for one run or several.
 
-from vigor_trainer.report.page import write_report
+`runs` reads a run folder, with `curves`, `history` and `groups`, each of which goes on from where
+it last stopped. `page` joins their data and the scripts in `web/` into the file, and `live` keeps
+that file current while a run trains.
+"""
+
+from vigor_trainer.report.runs import write_report
 
 __all__ = ["write_report"]

@@ -1,58 +1,95 @@
-"""What the report needs of a run folder."""
+"""Reads run folders into the data of their report, within the page's size."""
 
-import contextlib
-import json
-from dataclasses import dataclass
-from itertools import accumulate
+import copy
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vigor_proto import VigorError
+from vigor_trainer.report.groups import SampledGroups
+from vigor_trainer.report.history import PromptHistory
+from vigor_trainer.report.metrics import RunMetrics
+from vigor_trainer.report.page import write_page
 from vigor_trainer.store.files import read_versioned
-from vigor_trainer.store.step_log import StepLog
+from vigor_trainer.store.folder import RunFolder
 
-Line = dict[str, Any]
-_SAMPLE_WINDOW_BYTES = 2**20
-_SAMPLES_A_STEP = 4
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    config: dict[str, Any]
-    lines: list[Line]
-    """The lines of `metrics.jsonl`, each with `total_rollouts` and `total_s` so far."""
-    samples: list[Line]
-    """From the first step and the last."""
-
-    def values(self, key: str) -> list[Any]:
-        return [line[key] for line in self.lines if line.get(key) is not None]
+MOST_RUNS = 32
+# The runs of a page share these. With the scripts they come to under 9 MB.
+_NUMBERS = 560_000
+_GROUP_BYTES = 4_500_000
+_FAILING_BYTES = 700_000
+_SCRIPTS = (
+    *("runs.js", "catalog.js", "curves.js", "shares.js", "summary.js", "rollout.js"),
+    *("groups.js", "failing.js", "settings.js", "live.js", "report.js"),
+)
 
 
-def read_run(folder: Path, name: str) -> Run:
-    if not (folder / "run.json").exists():
-        raise VigorError(f"{folder} is not a run folder: it has no run.json")
-    config = read_versioned(folder / "run.json").get("config", {})
-    lines = StepLog(folder / "metrics.jsonl").read()
-    rollouts = accumulate(line.get("generated_rollouts", line.get("rollouts", 0)) for line in lines)
-    seconds = accumulate(line.get("step_s", 0) for line in lines)
-    for line, total_rollouts, total_s in zip(lines, rollouts, seconds, strict=True):
-        line.update(total_rollouts=total_rollouts, total_s=total_s)
-    return Run(name, config, lines, _first_and_last_samples(folder / "samples.jsonl"))
+class RunReader:
+    """Each call of `for_page` reads only what the logs have gained since the last."""
+
+    def __init__(self, path: Path, name: str, runs: int = 1) -> None:
+        """`runs` is the number of runs that share the page."""
+        if not (path / "run.json").exists():
+            raise VigorError(f"{path} is not a run folder: it has no run.json")
+        self.name, self._runs = name, runs
+        self._folder = RunFolder(path)
+        config = self._record().get("config", {})
+        threshold = config.get("batch", {}).get("success_threshold", 1.0)
+        self._history = PromptHistory(self._folder, threshold)
+        self._groups = SampledGroups(self._folder.samples, _GROUP_BYTES // runs)
+        self._settled, self._settled_bytes = RunMetrics(config), 0
+
+    def for_page(
+        self, is_live: bool, unsettled_from: float = math.inf, steps: range | None = None
+    ) -> dict[str, Any]:
+        """The lines from step `unsettled_from` may yet gain scores. `steps` picks the groups."""
+        metrics, record = self._read_metrics(unsettled_from), self._record()
+        steps = steps or range(1, metrics.step + 1)
+        # A run that has finished still holds its lock while its services stop.
+        state = "done" if record.get("finished_step") else "live" if is_live else "stopped"
+        return {
+            "name": self.name,
+            "state": state,
+            "config": record.get("config", {}),
+            "changes": record.get("changes", []),
+            **metrics.for_page(_NUMBERS // self._runs),
+            "groups": self._groups.for_page(steps[: max(0, metrics.step + 1 - steps.start)]),
+            "failing": self._history.for_page(_FAILING_BYTES // self._runs),
+        }
+
+    def _record(self) -> dict[str, Any]:
+        return read_versioned(self._folder.path / "run.json")
+
+    def _read_metrics(self, unsettled_from: float) -> RunMetrics:
+        metrics, history = self._settled, self._history
+        for line, end in self._folder.metrics.read_from(self._settled_bytes):
+            step = line["step"]
+            history.read_through(step)
+            if step >= unsettled_from and metrics is self._settled:
+                metrics = copy.deepcopy(metrics)
+            metrics.add(line, history.outcomes.get(step, {}))
+            if metrics is self._settled:
+                self._settled_bytes = end
+                history.outcomes.pop(step, None)
+        return metrics
 
 
-def _first_and_last_samples(path: Path) -> list[Line]:
-    """Reads only the file's two ends: after a week it holds gigabytes."""
-    if not path.exists():
-        return []
-    with path.open("rb") as file:
-        head = file.read(_SAMPLE_WINDOW_BYTES)
-        file.seek(max(len(head), path.stat().st_size - _SAMPLE_WINDOW_BYTES))
-        ends = head + file.read()
-    by_step: dict[int, list[Line]] = {}
-    for text in ends.split(b"\n"):
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            sample = json.loads(text)
-            by_step.setdefault(sample["step"], []).append(sample)
-    shown = sorted({min(by_step), max(by_step)}) if by_step else []
-    return [sample for step in shown for sample in by_step[step][:_SAMPLES_A_STEP]]
+def write_report(folders: Sequence[Path], output: Path, steps: range | None = None) -> None:
+    """A report of the runs as they are now. `steps` are those whose groups it shows."""
+    if len(folders) > MOST_RUNS:
+        raise VigorError(f"a report overlays up to {MOST_RUNS} runs, and got {len(folders)}")
+    names_differ = len({folder.resolve().name for folder in folders}) == len(folders)
+    runs = []
+    for folder in folders:
+        name = folder.resolve().name if names_differ else str(folder)
+        reader = RunReader(folder, name, len(folders))
+        runs.append(reader.for_page(RunFolder(folder).is_claimed(), steps=steps))
+    write_runs(runs, output)
+
+
+def write_runs(runs: list[dict[str, Any]], output: Path, by_trainer: bool = False) -> None:
+    """A page that the trainer keeps current looks for its newer versions, until the run is done."""
+    follows = by_trainer and runs[0]["state"] != "done"
+    title = ", ".join(run["name"] for run in runs)
+    write_page(output, title, _SCRIPTS, {"runs": runs, "follows": follows}, may_reread=follows)

@@ -26,11 +26,21 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def replace_text(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes `path`'s place once it is whole."""
     with writing(path):
-        draft_of(path).write_text(text, encoding="utf-8")
-        _flush(draft_of(path))
-        draft_of(path).replace(path)
+        try:
+            yield (draft := draft_of(path))
+            _flush(draft)
+            draft.replace(path)
+        finally:
+            draft_of(path).unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def flush_tree(folder: Path) -> None:

@@ -25,7 +25,7 @@ from vigor_trainer.store.step_log import StepLog
 # A trainer that was just killed may hold the lock a moment longer.
 LOCK_PATIENCE_S = 3.0
 _RUN_FILES = (
-    *("config.toml", "metrics.jsonl", "history.jsonl", "samples.jsonl"),
+    *("config.toml", "metrics.jsonl", "history.jsonl", "samples.jsonl", "failures.jsonl"),
     *("checkpoints", "model", "adapter", "report.html"),
 )
 _NOT_OF_A_STEP = ("run", "checkpoint", "logging", "allocator")
@@ -69,6 +69,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics = StepLog(path / "metrics.jsonl")
         self.samples = StepLog(path / "samples.jsonl")
+        self.failures = StepLog(path / "failures.jsonl")
         self.history = StepLog(path / "history.jsonl")
         self._record = path / "run.json"
 
@@ -82,6 +83,15 @@ class RunFolder:
         with lock:
             self._lock(lock)
             yield
+
+    def is_claimed(self) -> bool:
+        """Whether a trainer holds the folder now. One that starts meanwhile waits for this test."""
+        try:
+            with (self.path / ".lock").open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def record(self) -> RunRecord | None:
         if not self._record.exists():
@@ -176,7 +186,7 @@ class RunFolder:
         record.agent_fingerprints |= agent
         self.save(record)
         files.replace_text(self.config, tomli_w.dumps(record.config))
-        for log in (self.metrics, self.samples, self.history):
+        for log in (self.metrics, self.samples, self.failures, self.history):
             log.forget_after(steps[-1] if steps else -1)
         self.checkpoints.prune(config.checkpoint.keep)
         return record, warnings

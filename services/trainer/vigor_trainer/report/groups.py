@@ -1,0 +1,101 @@
+"""Chooses the groups of `samples.jsonl` that fit in the page. The file may hold gigabytes."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vigor_trainer.report.page import Encoded, encoded
+from vigor_trainer.samples.conversation import messages_in, without_end_tokens
+from vigor_trainer.samples.shortening import shortened
+from vigor_trainer.store.step_log import Line, StepLog
+
+MOST_STEPS = 400
+_NEWEST_STEPS = 2
+"""Their texts get as much room as those of a run that fits in the page."""
+_ROOMY_CHARACTERS = 200_000
+_TIGHT_CHARACTERS = 20_000
+_GROUP_KEYS = ("step", "prompt_id", "source", "answer", "group_size")
+_ROLLOUT_KEYS = (
+    *("completion", "reward", "rewards", "correct", "advantage", "answered", "found_answer"),
+    *("detail", "finish_reason", "tokens", "round", "train", "end", "shortened"),
+)
+
+
+class SampledGroups:
+    def __init__(self, log: StepLog, most_bytes: int) -> None:
+        self._log, self._most_bytes = log, most_bytes
+        self._cache: dict[tuple[int, int], list[Encoded]] = {}
+        """The groups that the page last had, by their step and their limit of characters."""
+
+    def for_page(self, steps: range) -> dict[str, Any]:
+        size = self._log.path.stat().st_size if self._log.path.exists() else 0
+        is_small = size <= self._most_bytes or len(steps) <= 2 * _NEWEST_STEPS
+        step_bytes = self._most_bytes // (1 if is_small else 8)
+        chosen: dict[tuple[int, int], list[Encoded]] = {}
+        room = self._most_bytes
+        for rank, step in enumerate(itertools.islice(_by_interest(steps), MOST_STEPS)):
+            is_roomy = is_small or rank < _NEWEST_STEPS
+            key = (step, min(_ROOMY_CHARACTERS if is_roomy else _TIGHT_CHARACTERS, step_bytes // 6))
+            groups = self._cache[key] if key in self._cache else self._read(*key, step_bytes)
+            if (room := room - sum(map(len, groups))) < 0:
+                break
+            chosen[key] = groups
+        self._cache = chosen
+        return {
+            "steps": len(steps),
+            "steps_shown": len(chosen),
+            "listed": [group for key in sorted(chosen, reverse=True) for group in chosen[key]],
+        }
+
+    def _read(self, step: int, characters: int, most_bytes: int) -> list[Encoded]:
+        groups = []
+        # Release 0.1.0 wrote one rollout of each group, with no `prompt_id`.
+        for _, lines in itertools.groupby(
+            self._log.of_step(step), lambda line: line.get("prompt_id", object())
+        ):
+            group = encoded(group_for_page(list(lines), characters))
+            if (most_bytes := most_bytes - len(group)) < 0:
+                break
+            groups.append(group)
+        return groups
+
+
+def group_for_page(lines: Sequence[Line], characters: int) -> dict[str, Any]:
+    """The lines of one group, with what they share said once."""
+    prompt = str(lines[0].get("prompt", ""))
+    group = _picked(lines[0], _GROUP_KEYS) | {"prompt": prompt, "messages": messages_in(prompt)}
+    rollouts = [_picked(line, _ROLLOUT_KEYS) | _turns(line, prompt) for line in lines]
+    return shortened(group | {"rollouts": rollouts}, characters)
+
+
+def _turns(line: Line, prompt: str) -> Line:
+    """An episode's turns. A context that is the group's prompt is not repeated."""
+    if not isinstance(turns := line.get("turns"), list):
+        return {}
+    return {
+        "turns": [
+            _picked(turn, ("parent", "finish_reason"))
+            | {"reply": without_end_tokens(str(turn.get("reply", "")))}
+            | {"messages": [] if context == prompt else messages_in(context)}
+            for turn in turns
+            if isinstance(turn, dict) and isinstance(context := turn.get("context"), str)
+        ]
+    }
+
+
+def _picked(line: Line, keys: Sequence[str]) -> Line:
+    return {key: line[key] for key in keys if line.get(key) is not None}
+
+
+def _by_interest(steps: range) -> Iterator[int]:
+    """The newest steps and the first, then the others ever more densely.
+
+    A multiple of 64 comes before any other multiple of 32, so wherever the list is cut it covers
+    the whole run evenly, and it changes little from one step to the next.
+    """
+    ends = dict.fromkeys([*steps[::-1][:_NEWEST_STEPS], *steps[:1]])
+    yield from ends
+    for power in reversed(range(steps.stop.bit_length())):
+        stride = 2 ** (power + 1)
+        first = steps.start + (2**power - steps.start) % stride
+        yield from (step for step in reversed(range(first, steps.stop, stride)) if step not in ends)

@@ -1,0 +1,15 @@
+// Runs before the rest of the file is parsed. A page on disk cannot fetch its own file, so live.js
+// loads it in a hidden frame, and this answers from inside that frame. If the file has not been
+// rewritten, only its first lines are read.
+"use strict";
+const isReread = window.parent !== window && window.name.startsWith("reread ");
+if (isReread) {
+  const { heartbeat, written } = document.documentElement.dataset;
+  const answer = (json) => parent.postMessage({ heartbeat: Number(heartbeat), written, json }, "*");
+  if (window.name === `reread ${written}`) {
+    answer(null);
+    window.stop();
+  } else {
+    addEventListener("DOMContentLoaded", () => answer(document.getElementById("data").textContent));
+  }
+}
