@@ -26,7 +26,7 @@ test-deploy: test-install
 	tests/deploy/run.sh
 
 test-install: .venv/.dev
-	$(BIN)/pytest -q --numprocesses 2 tests/packaging
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile tests/packaging
 
 test-stacks: .venv/.dev
 	tests/stacks/run.sh

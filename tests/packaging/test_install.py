@@ -1,17 +1,51 @@
+"""The two installs that have torch."""
+
 import json
+import os
 import re
+import shutil
 import sys
 
+import httpx
 import pytest
 
 from tests.support.deployment import logged_steps
 from tests.support.docs import examples
-from tests.support.processes import ROOT
+from tests.support.environments import Environment, install_image
+from tests.support.processes import ROOT, Server, free_port
 
 pytestmark = pytest.mark.timeout(1500)
 
 
-def test_a_newcomer_trains_from_a_wheel_and_from_a_git_url(environment, tiny_model):
+@pytest.fixture(scope="module")
+def trainer_image(tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("image"))
+    yield environment, *install_image(environment, "trainer")
+    shutil.rmtree(environment.folder / "venv")
+
+
+def test_the_trainer_image_serves_a_model_and_has_the_trainer(trainer_image, tiny_model):
+    environment, program, arguments = trainer_image
+    assert "train" in environment.run(f"{program} {' '.join(arguments)}")
+    environment.run(
+        "torchrun --module vigor_cli train --help; python -c 'import vigor_trainer.loop.start'"
+    )
+    port = free_port()
+    command = [program, "serve", "engine", "--model", tiny_model, "--port", port]
+    with Server(command, port, environment.variables) as server:
+        assert httpx.get(f"{server.url}/v1/models").json()["data"]
+
+
+def test_a_newcomer_trains_from_a_wheel_and_from_a_git_url(environment, trainer_image, tiny_model):
+    # Unpacking and compiling torch again would take minutes. The image's other packages are all
+    # among those of `[all]`, which is installed below.
+    image, own = (
+        next(each.folder.glob("venv/lib/*/site-packages"))
+        for each in (trainer_image[0], environment)
+    )
+    shutil.rmtree(own)
+    shutil.copytree(image, own, copy_function=os.link)
+    environment.run("python -m pip uninstall --yes vigor-rl tensorboard")
     pinned = f"--quiet --constraint {ROOT}/constraints.txt"
     quickstart, _ = examples("README.md", "sh")
     install, init, train = quickstart.splitlines()
