@@ -15,8 +15,8 @@ from tools.generate import ROOT
 from vigor_cli.commands.serve import SERVICES, flag_of
 from vigor_cli.main import COMMANDS
 
-# The manual shows the SDK, and the wire types as what it takes and returns.
-WHOLE_PACKAGES = ("vigor_client", "vigor_proto")
+# The manual shows `vigor_rl`, the SDK, and the wire types as what that takes and returns.
+WHOLE_PACKAGES = ("vigor_client", "vigor_proto", "vigor_rl")
 # Of the core it shows only these. The other exports serve this project's own packages.
 CORE_NAMES = (
     "Cost", "Curriculum", "Curriculum.select", "Curriculum.observe", "Curriculum.state",

@@ -15,6 +15,7 @@ from vigor_proto.golds import states_answer
 from vigor_proto.verify import VerifyReply, VerifyRequest
 from vigor_trainer.config import Config
 from vigor_trainer.data import DataConfig
+from vigor_trainer.data.config import NO_TASK
 from vigor_trainer.data.problem import DatasetProblem
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.rewards import reading_config
@@ -41,9 +42,9 @@ def _check_samples(config: Config) -> str:
     findings, is_misread = [], False
     sources = [*config.data.train_sources, *config.data.eval_sets.values()]
     for name, settings in {source.path: source.config for source in sources}.items():
-        if not (
-            sample := _sample(name, reading_config(config, settings) if config.agent else settings)
-        ):
+        if config.agent or settings.task == NO_TASK:
+            settings = reading_config(config, settings)
+        if not (sample := _sample(name, settings)):
             continue
         results = _verify(config, list(sample.values()))
         if errors := [v.detail for verdicts in results for v in verdicts if v.status == "error"]:

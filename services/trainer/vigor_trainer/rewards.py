@@ -10,6 +10,10 @@ from vigor_proto.tasks import GymTask, PartsTask, RewardPart, SingleTask, Task, 
 from vigor_trainer.config import Config
 from vigor_trainer.config.rewards import RewardConfig
 from vigor_trainer.data import DataConfig, Example
+from vigor_trainer.data.config import NO_TASK
+
+# `task_of` replaces this stand-in. It never changes, so a new reward is not taken for new data.
+_STAND_IN = "-"
 
 
 def needs_rows(config: Config) -> bool:
@@ -18,14 +22,15 @@ def needs_rows(config: Config) -> bool:
 
 
 def reading_config(config: Config, data: DataConfig) -> DataConfig:
-    """Where `[rewards.correct]` replaces the rows' own tasks, a row needs only a prompt."""
+    """A row needs only a prompt if `[rewards.correct]` replaces its task, or that is `none`."""
     if config.agent:
         data = data.for_agent(may_score=not config.agent.tools)
     own = config.rewards.get(CORRECT, RewardConfig())
-    if not own.kinds or "type" in data.task:
+    if data.task != NO_TASK and (not own.kinds or "type" in data.task):
         return data
-    # `task_of` replaces this stand-in. It never changes, so a new reward is not taken for new data.
-    stand_in = {"type": "custom", "name": "-"} if own.function else {"type": "judge", "rubric": "-"}
+    stand_in = {"type": "custom", "name": _STAND_IN}
+    if own.kinds and not own.function:
+        stand_in = {"type": "judge", "rubric": _STAND_IN}
     return data.model_copy(update={"task": stand_in})
 
 
@@ -44,7 +49,9 @@ def check_rows(config: Config, examples: list[Example], source: str | None = Non
 def task_of(config: Config, example: Example, source: str | None = None) -> VerifiedTask:
     """`source` is the name of a held-out set, which stands in for the example's own source."""
     own = config.rewards.get(CORRECT, RewardConfig())
-    parts = {} if own.kinds else _own_parts(example.task, own.weight, config.judge.second_opinion)
+    parts = {}
+    if not (own.kinds or (isinstance(example.task, CustomTask) and example.task.name == _STAND_IN)):
+        parts = _own_parts(example.task, own.weight, config.judge.second_opinion)
     for name, part in config.rewards.items():
         if part.kinds and (not part.sources or (source or example.source) in part.sources):
             task = _part_task(name, part, example, config.sampling.max_tokens)

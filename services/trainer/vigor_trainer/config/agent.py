@@ -16,7 +16,7 @@ STARTED_AGENT = "VIGOR_STARTED_AGENT"
 DEFAULT_NAME = "agent"
 PYTHON_TOOL = "python"
 OPENENV_SCHEMES = ("ws://", "wss://")
-_LOOPS = ("function", "tools", "environment", "command")
+LOOPS = ("function", "tools", "environment", "command")
 _FOR_THE_SERVICE = {"workers", "max_episodes", "keep_reasoning", "response_template", "args"}
 
 
@@ -65,7 +65,7 @@ class AgentConfig(EpisodeLimits):
     @property
     def loops(self) -> list[str]:
         """The keys given that say what the agent is."""
-        return [key for key in _LOOPS if getattr(self, key)]
+        return [key for key in LOOPS if getattr(self, key)]
 
     @property
     def references(self) -> list[str]:

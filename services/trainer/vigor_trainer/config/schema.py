@@ -22,7 +22,7 @@ from vigor_trainer.config.sections import (
 )
 from vigor_trainer.config.services import AllocatorConfig, EngineConfig, VerifierConfig
 from vigor_trainer.data import DataConfig
-from vigor_trainer.data.config import SEEDS_PREFIX
+from vigor_trainer.data.config import NO_TASK, SEEDS_PREFIX
 
 DEFAULT_METHODS = {"strategy": "vigor", "selector": "shuffle", "advantage": "grpo"}
 # Methods that are off unless the config has their section.
@@ -172,6 +172,9 @@ class Config(LearningConfig):
         for source in (*self.data.train_sources, *self.data.eval_sets.values()):
             if source.config.task.get("type") == "judge" and not has_judge:
                 raise ValueError(f"the task of {source.name} needs [judge], with url and model")
+            parts = [p for p in self.rewards.values() if source.name in (p.sources or sources)]
+            if source.config.task == NO_TASK and not any(p.kinds and p.weight for p in parts):
+                raise ValueError(f"the task of {source.name} is `none`, so it needs [rewards.NAME]")
         if self.judge.second_opinion and not has_judge:
             raise ValueError("judge.second_opinion needs judge.url and judge.model")
         if CORRECT in self.rewards and not any(part.weight for part in self.rewards.values()):

@@ -30,6 +30,8 @@ from vigor_proto.tasks import (
 from vigor_trainer.data.rows import column_name
 
 HUB_PREFIX, GYM_PREFIX, SEEDS_PREFIX = "hf:", "gym:", "seeds:"
+NO_TASK = {"type": "none"}
+"""As `task`: the rows have no gold answer, and `[rewards]` gives the whole reward."""
 TEST_SETTINGS = ("ignore_case", "ignore_spacing", "checker")
 """The keys of `task` that belong to its `stdio` tests."""
 TEMPLATE_FIELD = re.compile(r"\{(\w+)\}")
@@ -64,7 +66,8 @@ class _ReadingConfig(Strict):
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are left out, and reported. Default: what fits the model's context."""
     task: dict[str, Any] = {}
-    """Settings for every row's task, such as `format`, `scoring`, or a custom `type` and `name`."""
+    """Settings for every row's task, such as `format`, `scoring`, or a custom `type` and `name`.
+    With `type = "none"`, rows need no gold answer, and `[rewards]` gives the whole reward."""
     gym: dict[str, Any] = {}
     """For `gym:NAME`: `size` (2,000, or 200 if held out), `seed`, and the dataset's settings."""
     keep_repeats: bool = False
@@ -85,6 +88,8 @@ class _ReadingConfig(Strict):
     @field_validator("task")
     @classmethod
     def _fits_a_task(cls, task: dict[str, Any]) -> dict[str, Any]:
+        if task == NO_TASK:
+            return task
         for name, kind in (("custom", CustomTask), ("judge", JudgeTask), ("episode", EpisodeTask)):
             if task.get("type") == name:
                 kind.model_validate(task)

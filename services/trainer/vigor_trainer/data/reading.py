@@ -63,6 +63,11 @@ class SourceReader:
     def warnings(self) -> list[str]:
         return [f"{self.name}: {finding}" for finding in self._findings()]
 
+    def commonest_cause(self) -> str | None:
+        """Why most of the rows so far were left out."""
+        causes = sorted(self._rows, key=lambda cause: -len(self._rows[cause]))
+        return causes[0].removeprefix("left out, ") if causes else None
+
     def nothing_usable(self) -> VigorError:
         if self._other_sources and not self._rows:
             names = ", ".join(sorted(self._other_sources)[:_ROWS_NAMED])
