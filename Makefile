@@ -11,6 +11,7 @@ setup: .venv/.dev
 
 test: .venv/.dev
 	tests/support/find_redis.sh
+	tests/support/find_chromium.sh
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 check: .venv/.dev

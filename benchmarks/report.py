@@ -135,13 +135,22 @@ def measure_memory(folder: RunFolder) -> None:
 
 
 def measure_page(browser: Any, path: Path) -> None:
-    times = []
+    wall, cpu = [], []
     for _ in range(3):
         page = browser.new_page(viewport={"width": 1440, "height": 900})
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable")
         page.goto(path.as_uri())
-        times.append(page.evaluate(_DRAWN) / 1000)
+        wall.append(page.evaluate(_DRAWN) / 1000)
+        spent = {
+            each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]
+        }
+        cpu.append(spent["ProcessTime"])
         page.close()
-    print(f"{path.name}: {path.stat().st_size / 1e6:.1f} MB, drawn after {median(times):.2f} s")
+    print(
+        f"{path.name}: {path.stat().st_size / 1e6:.1f} MB, drawn after {median(wall):.2f} s, "
+        f"on {median(cpu):.2f} s of its tab's CPU time"
+    )
 
 
 def main() -> None:

@@ -94,6 +94,13 @@ def test_a_long_run_fits_the_pages_budget_and_covers_every_part_of_it(run, monke
     assert [each["step"] for each in chosen] == [51, 50]
 
 
+def test_a_step_whose_groups_do_not_all_fit_says_so(run, monkeypatch):
+    monkeypatch.setattr(runs, "_GROUP_BYTES", 1500)
+    run.add_step([sums(row, [0, 0]) for row in range(4)])
+    shown = report(run.folder.path)["groups"]
+    assert 0 < len(shown["listed"]) < 4 and shown["steps_cut"] == 1
+
+
 def test_curves_keep_their_means_in_bounded_memory(monkeypatch):
     monkeypatch.setattr(curves, "MOST_POINTS", 4)
     monkeypatch.setattr(curves, "MOST_CURVES", 2)
@@ -118,8 +125,11 @@ def test_a_run_of_the_release_and_its_later_steps_are_all_shown(tmp_path, run):
     assert floats(shown["training"]["axes"]["step"], "<f8") == [1, 2, 3, 4]
 
 
-def test_damaged_lines_are_passed_over(run):
+def test_damaged_lines_are_passed_over_and_named(run):
     run.add_step([sums(1, [0, 0])])
+    metrics = run.folder.metrics.path
+    metrics.write_text("\ufeff" + metrics.read_text().replace('"step": 1', '"step": 1.0') + "\n")
+    assert report(run.folder.path)["damaged"] == []
     for log in (run.folder.metrics, run.folder.history, run.folder.samples, run.folder.failures):
         with log.path.open("a") as file:
             file.write(
@@ -127,6 +137,7 @@ def test_damaged_lines_are_passed_over(run):
             )
     shown = report(run.folder.path)
     assert (shown["step"], shown["failing"]["unsolved"]) == (1, 1)
+    assert len(shown["damaged"]) == 4
 
 
 def test_a_report_says_whether_a_trainer_holds_the_folder(run):

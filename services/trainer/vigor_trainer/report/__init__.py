@@ -1,7 +1,7 @@
 """`report.html`: one offline, interactive page, for one run or several.
 
-`runs` reads a run folder, with `curves`, `history` and `groups`, each of which goes on from where
-it last stopped. `page` joins their data and the scripts in `web/` into the file, and `live` keeps
+`runs` reads a run folder, with `metrics`, `history` and `groups`, and goes on from where it last
+stopped. `page` joins their data and the scripts in `web/` into the file, and `live` keeps
 that file current while a run trains.
 """
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vigor_trainer.report.page import Encoded, encoded
 from vigor_trainer.samples.conversation import messages_in, without_end_tokens
@@ -21,43 +21,50 @@ _ROLLOUT_KEYS = (
 )
 
 
+class _StepGroups(NamedTuple):
+    groups: list[Encoded]
+    is_cut: bool
+    """Whether the step has further groups, which did not fit."""
+
+
 class SampledGroups:
     def __init__(self, log: StepLog, most_bytes: int) -> None:
         self._log, self._most_bytes = log, most_bytes
-        self._cache: dict[tuple[int, int], list[Encoded]] = {}
+        self._cache: dict[tuple[int, int], _StepGroups] = {}
         """The groups that the page last had, by their step and their limit of characters."""
 
     def for_page(self, steps: range) -> dict[str, Any]:
         size = self._log.path.stat().st_size if self._log.path.exists() else 0
         is_small = size <= self._most_bytes or len(steps) <= 2 * _NEWEST_STEPS
         step_bytes = self._most_bytes // (1 if is_small else 8)
-        chosen: dict[tuple[int, int], list[Encoded]] = {}
+        chosen: dict[tuple[int, int], _StepGroups] = {}
         room = self._most_bytes
         for rank, step in enumerate(itertools.islice(_by_interest(steps), MOST_STEPS)):
             is_roomy = is_small or rank < _NEWEST_STEPS
             key = (step, min(_ROOMY_CHARACTERS if is_roomy else _TIGHT_CHARACTERS, step_bytes // 6))
-            groups = self._cache[key] if key in self._cache else self._read(*key, step_bytes)
-            if (room := room - sum(map(len, groups))) < 0:
+            found = self._cache.get(key) or self._read(*key, step_bytes)
+            if (room := room - sum(map(len, found.groups))) < 0:
                 break
-            chosen[key] = groups
+            chosen[key] = found
         self._cache = chosen
         return {
             "steps": len(steps),
             "steps_shown": len(chosen),
-            "listed": [group for key in sorted(chosen, reverse=True) for group in chosen[key]],
+            "steps_cut": sum(found.is_cut for found in chosen.values()),
+            "listed": [each for key in sorted(chosen, reverse=True) for each in chosen[key].groups],
         }
 
-    def _read(self, step: int, characters: int, most_bytes: int) -> list[Encoded]:
-        groups = []
+    def _read(self, step: int, characters: int, most_bytes: int) -> _StepGroups:
+        groups: list[Encoded] = []
         # Release 0.1.0 wrote one rollout of each group, with no `prompt_id`.
         for _, lines in itertools.groupby(
             self._log.of_step(step), lambda line: line.get("prompt_id", object())
         ):
             group = encoded(group_for_page(list(lines), characters))
-            if (most_bytes := most_bytes - len(group)) < 0:
-                break
+            if (most_bytes := most_bytes - len(group)) < 0 and groups:
+                return _StepGroups(groups, is_cut=True)
             groups.append(group)
-        return groups
+        return _StepGroups(groups, is_cut=False)
 
 
 def group_for_page(lines: Sequence[Line], characters: int) -> dict[str, Any]:

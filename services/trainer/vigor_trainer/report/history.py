@@ -65,7 +65,7 @@ class PromptHistory:
             name, rewards = prompt["id"], prompt["rewards"]
             if not rewards:
                 continue
-            is_solved = max(prompt.get("correctness", rewards)) >= self._threshold
+            is_solved = max(prompt.get("correctness") or rewards) >= self._threshold
             flat = "all_right" if is_solved else "all_wrong"
             outcomes["mixed" if is_mixed(rewards) else flat] += len(rewards)
             if name in self._solved:

@@ -51,12 +51,23 @@ class RunReader:
         return {
             "name": self.name,
             "state": state,
+            "damaged": [] if is_live else self._damaged_logs(metrics),
             "config": record.get("config", {}),
             "changes": record.get("changes", []),
             **metrics.for_page(_NUMBERS // self._runs),
             "groups": self._groups.for_page(steps[: max(0, metrics.step + 1 - steps.start)]),
             "failing": self._history.for_page(_FAILING_BYTES // self._runs),
         }
+
+    def _damaged_logs(self, metrics: RunMetrics) -> list[str]:
+        folder = self._folder
+        logs = (folder.metrics, folder.history, folder.samples, folder.failures)
+        lacks_steps = metrics.training.lines < metrics.step
+        return [
+            log.path.name
+            for log in logs
+            if log.has_damaged_end() or (log is folder.metrics and lacks_steps)
+        ]
 
     def _record(self) -> dict[str, Any]:
         return read_versioned(self._folder.path / "run.json")

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,13 +37,16 @@ class StepLog:
             file.seek(offset)
             for text in file:
                 offset += len(text)
-                try:
-                    line = json.loads(text)
-                except (ValueError, RecursionError):
-                    continue
-                is_whole = text.endswith(b"\n") and isinstance(line, dict)
-                if is_whole and isinstance(line.get("step"), int):
+                if text.endswith(b"\n") and (line := _parsed(text)):
                     yield line, offset
+
+    def has_damaged_end(self) -> bool:
+        """Whether anything but white space follows the last whole line."""
+        if not self.path.exists():
+            return False
+        with self.path.open("rb") as file:
+            file.seek(self._start_of(sys.maxsize))
+            return bool(file.read(_COPY_BYTES).strip())
 
     def since(self, step: int) -> Iterator[Line]:
         """The lines of that step and of later ones, found without reading the earlier ones."""
@@ -81,6 +85,15 @@ class StepLog:
         size = self.path.stat().st_size if self.path.exists() else 0
         past = bisect.bisect_left(range(size), True, key=is_past)
         return next(self.read_from(past - 1))[1] if past else 0
+
+
+def _parsed(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+        step = int(line["step"])  # A data frame may have saved it as 3.0.
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+    return dict(line, step=step) if step == line["step"] else None
 
 
 def numbers_in(line: Mapping[str, Any], prefix: str = "") -> dict[str, float]:

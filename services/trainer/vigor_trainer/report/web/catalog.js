@@ -1,9 +1,15 @@
 // Which charts there are, and in which section. A metric that is not named here gets a chart too.
 //
-// A chart is {title, note, format, keys}, where `keys` maps each metric to its line's label.
+// A chart is {title, note, format, keys}, where `keys` maps each metric to its line's label. With
+// `isShare` the metrics are shown as shares of their sum. A chart of many lines is split into one
+// for each metric, unless it `staysWhole`. `isWide`, `isStacked` and `colours` set its look.
 
 const one = (key, title, more = {}) => ({ title, keys: new Map([[key, title]]), ...more });
-const several = (title, keys, more = {}) => ({ title, keys: new Map(Object.entries(keys)), ...more });
+const several = (title, keys, more = {}) => ({
+  title,
+  keys: new Map(Object.entries(keys)),
+  ...more,
+});
 
 /** One chart of the metrics that match, each labelled by what the pattern captures. */
 function family(keys, pattern, title, more = {}) {
@@ -23,7 +29,8 @@ function rewardCharts(keys) {
   });
   const ifSeveral = (chart) => (chart.keys.size > 1 ? [chart] : []);
   const labels = { reward: "training", eval_reward: "held-out" };
-  const note = "Solid: training prompts, on their first round of rollouts. Dashed: held-out prompts.";
+  const note =
+    "Solid: training prompts, on their first round of rollouts. Dashed: held-out prompts.";
   return [
     several("Reward", labels, { note, isWide: true, staysWhole: true }),
     one("correct", "Correct rollouts", { format: percent }),
@@ -48,7 +55,9 @@ const OUTCOMES = { mixed: "mixed", all_right: "all right", all_wrong: "all wrong
 const OUTCOME_COLOURS = ["--series-0", "--right-fill", "--wrong-fill"];
 
 function rolloutCharts() {
-  const keys = new Map(Object.entries(OUTCOMES).map(([name, label]) => [`outcomes/${name}`, label]));
+  const keys = new Map(
+    Object.entries(OUTCOMES).map(([name, label]) => [`outcomes/${name}`, label]),
+  );
   return [
     { title: "Rollouts by group", keys, isStacked: true, isShare: true, colours: OUTCOME_COLOURS },
     one("share/no_gradient", "Rollouts with no gradient", { format: percent }),
@@ -62,7 +71,12 @@ const PHASES = ["generate", "train", "push", "replay", "eval", "checkpoint"];
 function timeCharts() {
   const keys = new Map(PHASES.map((phase) => [`time/${phase}`, phase]));
   return [
-    { title: "Seconds by phase", keys, isStacked: true, colours: PHASES.map((_, i) => colourOf(i)) },
+    {
+      title: "Seconds by phase",
+      keys,
+      isStacked: true,
+      colours: PHASES.map((_, i) => colourOf(i)),
+    },
     one("step_s", "Seconds a step"),
     one("tokens_per_s", "Tokens a second"),
   ];

@@ -1,8 +1,8 @@
 // One chart, drawn with uPlot once it nears the window. All charts share the axis and the zoom.
 //
-// Its spec is {title, note, format, isStacked, isWide, end, lines}. `end()` is the largest x, and
-// each of `lines()` is {label, colour, x, y}, with null in `y` for no value. A line may also have
-// `raw` (its values before smoothing), `low` and `high` (a band), `isMarked` and `isDashed`.
+// Its spec is {title, note, format, isStacked, isWide, hasLegend, end, lines}. `end()` is the
+// largest x, and each of `lines()` is {label, colour, x, y}, with null in `y` for no value. A line
+// may also have `raw` (before smoothing), `low` and `high` (a band), `isMarked` and `isDashed`.
 
 const CHART_HELP =
   "Drag across a chart to zoom, and double-click to zoom out. " +
@@ -97,7 +97,10 @@ class Chart {
     this.isStale = false;
     this.lines = this.spec.lines();
     const named = this.spec.hasLegend === false || this.lines.length < 2 ? [] : this.lines;
-    fill(this.legend, named.map((line) => el("span", lineKey(line), line.label)));
+    fill(
+      this.legend,
+      named.map((line) => el("span", lineKey(line), line.label)),
+    );
     this.range = view.zoom ?? [0, this.spec.end() || 1];
     const { series, tables, bands } = plotSeries(this.lines, this.spec.isStacked, this.isLog);
     const options = {

@@ -8,7 +8,10 @@ function startComparison({ title, heading, verdicts, tables, variants }) {
     el("header", el("h1", title), el("p.quiet", heading)),
     el(
       "main",
-      el("ul.card.verdicts", verdicts.map((verdict) => el("li", verdict))),
+      el(
+        "ul.card.verdicts",
+        verdicts.map((verdict) => el("li", verdict)),
+      ),
       el("div.toolbar", el("p.note", CHART_HELP), controls),
       grid,
       tables.map(tableSection),

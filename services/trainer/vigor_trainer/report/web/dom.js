@@ -48,8 +48,16 @@ const section = (id, title, note, ...content) =>
   el("section", { id }, el("h2", title), note && el("p.note", note), content);
 
 function table(head, rows) {
-  const header = el("tr", head.map((cell) => el("th", { scope: "col" }, cell)));
-  const body = rows.map((row) => el("tr", row.map((cell) => el("td", cell ?? "–"))));
+  const header = el(
+    "tr",
+    head.map((cell) => el("th", { scope: "col" }, cell)),
+  );
+  const body = rows.map((row) =>
+    el(
+      "tr",
+      row.map((cell) => el("td", cell ?? "–")),
+    ),
+  );
   return el("div.card.scrolls", el("table", el("thead", header), el("tbody", body)));
 }
 

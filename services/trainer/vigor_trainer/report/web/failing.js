@@ -11,13 +11,21 @@ function failingRow({ id, steps, rollouts, agreeing, group, runName }) {
   const ontoggle = () => {
     if (!row.open || row.children.length > 1) return;
     const kept = group
-      ? [promptView(group), el("p.note", `From step ${count(group.step)}:`), rolloutView(group.rollouts[0])]
+      ? [
+          promptView(group),
+          el("p.note", `From step ${count(group.step)}:`),
+          rolloutView(group.rollouts[0]),
+        ]
       : el("p.note", "No text of this prompt was kept. Its id names its row in the data.");
     row.append(el("div.group", kept));
   };
   const summary = el(
     "summary",
-    cell(el("span.quiet", [runName, asText(id)].filter(Boolean).join(" · ")), " ", group && questionOf(group).slice(0, 300)),
+    cell(
+      el("span.quiet", [runName, asText(id)].filter(Boolean).join(" · ")),
+      " ",
+      group && questionOf(group).slice(0, 300),
+    ),
     cell(group?.answer == null ? null : asText(group.answer).slice(0, 100)),
     cell(found == null ? null : el(isAgreed ? "mark" : "bdi", found), agreement),
     cell(el("span.quiet", tries)),
@@ -28,9 +36,12 @@ function failingRow({ id, steps, rollouts, agreeing, group, runName }) {
 
 function failingTally({ name, failing: { tried, unsolved, listed } }, isOverlay) {
   const sentences = [
-    `${isOverlay ? `${name}: ` : ""}${count(unsolved)} of the ${counted(tried, "prompt")} tried so far never had a right rollout.`,
+    isOverlay && `${name}:`,
+    `${count(unsolved)} of the ${counted(tried, "prompt")} tried so far never had a right rollout.`,
     listed.length < unsolved && `The ${count(listed.length)} that failed most often are listed.`,
-    tried > 0 && unsolved === tried && "Right means that the reward reaches batch.success_threshold.",
+    tried > 0 &&
+      unsolved === tried &&
+      "Right means that the reward reaches batch.success_threshold.",
   ];
   return el("p.tally", sentences.filter(Boolean).join(" "));
 }
@@ -38,7 +49,14 @@ function failingTally({ name, failing: { tried, unsolved, listed } }, isOverlay)
 function failingSection() {
   const [tallies, rows] = [el("div"), el("div.rows")];
   const titles = ["Prompt", "Gold answer", "Commonest answer found", "Failed"];
-  const list = el("div.card.failing", el("div.head", titles.map((each) => el("span", each))), rows);
+  const list = el(
+    "div.card.failing",
+    el(
+      "div.head",
+      titles.map((each) => el("span", each)),
+    ),
+    rows,
+  );
   const more = el("button", { onclick: () => setView({ allFailing: !view.allFailing }) });
   let entries = [];
   const showRows = () => {
@@ -55,9 +73,13 @@ function failingSection() {
   return {
     node: section("failing", "Prompts that always fail", note, tallies, list, more),
     show(runs, isOverlay) {
-      const named = (run) => run.failing.listed.map((e) => ({ ...e, runName: isOverlay && run.name }));
+      const named = (run) =>
+        run.failing.listed.map((e) => ({ ...e, runName: isOverlay && run.name }));
       entries = runs.flatMap(named).sort((a, b) => b.steps - a.steps);
-      fill(tallies, runs.map((run) => failingTally(run, isOverlay)));
+      fill(
+        tallies,
+        runs.map((run) => failingTally(run, isOverlay)),
+      );
       showRows();
     },
   };

@@ -70,11 +70,13 @@ function setOptions(menu, any, values) {
 
 function leftOutNote(runs) {
   const sum = (key) => runs.reduce((total, run) => total + run.groups[key], 0);
-  if (sum("steps_shown") === sum("steps")) return "";
+  const [shown, steps, cut] = ["steps_shown", "steps", "steps_cut"].map(sum);
+  if (shown === steps && !cut) return "";
   return (
-    `To stay small, this page has the groups of ${count(sum("steps_shown"))} of ` +
-    `${count(sum("steps"))} steps: the newest, the first, and others spread evenly. ` +
-    "For other steps, run: vigor report RUN --steps FIRST-LAST"
+    `To stay small, this page has groups from ${count(shown)} of ${counted(steps, "step")}: ` +
+    "the newest, the first, and others spread evenly. " +
+    (cut ? `In ${count(cut)} of them, some groups did not fit. ` : "") +
+    "To see others, run: vigor report RUN --steps FIRST-LAST"
   );
 }
 
@@ -95,7 +97,11 @@ class GroupBrowser {
       onkeydown: (event) => this.press(event),
       onscroll: () => this.extendList(),
     });
-    this.detail = el("div.group", { tabindex: 0, role: "region", "aria-label": "The chosen group" });
+    this.detail = el("div.group", {
+      tabindex: 0,
+      role: "region",
+      "aria-label": "The chosen group",
+    });
     this.leftOut = el("p.note");
     const filters = el(
       "div.filters",
@@ -130,14 +136,21 @@ class GroupBrowser {
 
   showList() {
     this.matches = matchingGroups(this.entries);
-    this.tally.textContent = `${count(this.matches.length)} of ${counted(this.entries.length, "group")}`;
+    const all = counted(this.entries.length, "group");
+    this.tally.textContent = `${count(this.matches.length)} of ${all}`;
     this.showRows();
     this.showChosen();
   }
 
   showRows() {
     const rows = this.matches.slice(0, this.rows);
-    sync(this.list, rows, (entry) => entry.key, groupRow, ({ group }) => questionOf(group));
+    sync(
+      this.list,
+      rows,
+      (entry) => entry.key,
+      groupRow,
+      ({ group }) => questionOf(group),
+    );
   }
 
   extendList() {

@@ -1,4 +1,4 @@
-// Says whether the run is live, stopped or done, and follows the file while the trainer rewrites it.
+// Says whether the run is live, stopped or done, and follows the file as the trainer rewrites it.
 //
 // The trainer renews the file's heartbeat every five seconds, however long a step takes. A killed
 // trainer cannot say that it has stopped, so a heartbeat that stands still says it instead.
@@ -17,7 +17,7 @@ class Liveness {
   constructor(data, onData) {
     const { heartbeat, written } = document.documentElement.dataset;
     Object.assign(this, { data, onData, written, heartbeat: Number(heartbeat) });
-    // After the first, heartbeats are timed by this machine's clock, since the trainer's may differ.
+    // Later heartbeats are timed by this machine's clock, since the trainer's may differ.
     this.silentMs = Date.now() - this.heartbeat;
     this.readAt = Date.now();
     this.show();

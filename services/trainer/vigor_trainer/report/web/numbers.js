@@ -5,7 +5,7 @@ const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 
 const count = (value) => COUNT.format(value);
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-const percent = (share) => `${Number((100 * share).toFixed(Math.abs(share) < 0.1 ? 1 : 0))}%`;
+const percent = (share) => `${number(100 * share, share < 0.1 ? 2 : 3)}%`;
 
 /** The data has strings in place of NaN and infinity. */
 function number(value, digits = 3) {

@@ -7,7 +7,8 @@ function plotSeries(lines, isStacked, isLog) {
   const [series, tables, bands] = [[], [], []];
   const add = (x, y, options) => {
     tables.push([x, isLog ? y.map((value) => (value > 0 ? value : null)) : y]);
-    return series.push({ spanGaps: true, width: 0, points: { show: false }, ...options });
+    const unseen = { width: 0, points: { show: false } };
+    return series.push({ spanGaps: true, pxAlign: 0, ...unseen, ...options });
   };
   if (isStacked) {
     let below = [];
@@ -66,11 +67,12 @@ function plotFrame(range, spec, isLog) {
   };
 }
 
-/** Takes in zero where that costs little room. A share never shows more than 100%. */
+/** Starts at zero, unless that would flatten the curve. A share goes from 0 to at most 100%. */
 function yRange(low, high, { format, isStacked }) {
   if (low === 0 && high === 0) return [0, 1];
-  const margin = (high - low || Math.abs(high)) * 0.08;
-  const bottom = isStacked || (low >= 0 && low <= high / 2) ? 0 : low - margin;
-  const top = high + margin;
-  return [bottom, format === percent && high < 1.001 ? Math.min(1, top) : top];
+  // The second term keeps a curve that hardly moves from filling the chart.
+  const margin = Math.max((high - low) * 0.08, Math.abs(high) * 0.04);
+  if (format === percent) return [0, high < 1.001 ? Math.min(1, high + margin) : high + margin];
+  const isFromZero = isStacked || (low >= 0 && (low <= high / 2 || low === high));
+  return [isFromZero ? 0 : low - margin, high + margin];
 }

@@ -47,7 +47,11 @@ function startReport(data) {
       el("div.controls", axisControls(Object.keys(AXES)), smoothing.node, themeButton()),
       isOverlay && runToggles(runs),
     ),
-    el("main", liveness.banner, sections.map((each) => each.node)),
+    el(
+      "main",
+      liveness.banner,
+      sections.map((each) => each.node),
+    ),
   );
   onView(["hiddenRuns"], show);
   show();

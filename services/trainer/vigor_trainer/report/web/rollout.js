@@ -13,12 +13,20 @@ function questionOf(group) {
   return (asked ?? group.messages.at(-1))?.text ?? "";
 }
 
-/** A long text shows its start and its end, which is where the answer stands, until it is opened. */
+/** A long text shows its start and its end, where the answer stands, until it is opened. */
 function textBlock(value) {
   const text = asText(value);
   if (!text.trim()) return el("div.text.quiet", text ? "(only white space)" : "(empty)");
-  const head = text.slice(0, FOLD_CHARACTERS / 3).split("\n").slice(0, FOLD_LINES / 3).join("\n");
-  const tail = text.slice(-FOLD_CHARACTERS / 2).split("\n").slice(-FOLD_LINES / 2).join("\n");
+  const head = text
+    .slice(0, FOLD_CHARACTERS / 3)
+    .split("\n")
+    .slice(0, FOLD_LINES / 3)
+    .join("\n");
+  const tail = text
+    .slice(-FOLD_CHARACTERS / 2)
+    .split("\n")
+    .slice(-FOLD_LINES / 2)
+    .join("\n");
   const folded = text.length - head.length - tail.length;
   if (folded < FOLD_CHARACTERS / 3) return el("div.text", text);
   const onclick = () => {
@@ -47,7 +55,10 @@ function promptView(group) {
     group.answer != null && el("div.message.gold", el("div.role", "gold"), textBlock(group.answer)),
     el(
       "div.asides",
-      aside("System message", group.messages.filter(isSystem).map((each) => each.text)),
+      aside(
+        "System message",
+        group.messages.filter(isSystem).map((each) => each.text),
+      ),
       aside("As the model saw it", hasTemplate ? [group.prompt] : []),
     ),
   );
@@ -59,7 +70,10 @@ function turnView(turn, place) {
   return [
     turn.parent !== follows && el("p.branch", `Turn ${place + 1} ${start}`),
     turn.messages.map((each) => message(each.role || "context", each.text)),
-    el("div.reply", message(`turn ${place + 1}`, turn.reply, isCutOff(turn) && el("i", " cut off"))),
+    el(
+      "div.reply",
+      message(`turn ${place + 1}`, turn.reply, isCutOff(turn) && el("i", " cut off")),
+    ),
   ];
 }
 
@@ -85,7 +99,9 @@ function rolloutView(rollout) {
       !isCutOff(rollout) && rollout.finish_reason && el("span.quiet", "finished"),
       round > 1 && el("span.quiet", `round ${round}`),
     ),
-    rollout.turns ? rollout.turns.map(turnView) : textBlock(rollout.completion),
+    rollout.turns
+      ? rollout.turns.map(turnView)
+      : el("div.reply", message("reply", rollout.completion)),
     rollout.detail && el("div.detail", message("verifier", rollout.detail)),
   );
 }
@@ -94,14 +110,18 @@ function groupView(group, runName) {
   const { rollouts } = group;
   const size = group.group_size;
   const place = [runName, `step ${count(group.step)}`, group.source].filter(Boolean).join(" · ");
-  const tally = `${rollouts.filter(isCorrect).length} of ${counted(rollouts.length, "rollout")} right`;
+  const right = rollouts.filter(isCorrect).length;
+  const tally = `${right} of ${counted(rollouts.length, "rollout")} right`;
+  const id = asText(group.prompt_id);
+  const onclick = () => setView({ groupText: id, groupSteps: "", groupOutcome: "" });
+  const others = el("button.small", { onclick }, "This prompt in every step");
   const remarks = [
     size == null && "When this was written, only one rollout of a group was kept.",
     size > rollouts.length && `The group had ${count(size)} rollouts; the first are kept.`,
     group.shortened && "Long texts have lost their middle. samples.jsonl may have more of them.",
   ];
   return [
-    el("h3", asText(group.prompt_id ?? "Prompt"), el("span.quiet", ` ${place} · ${tally}`)),
+    el("h3", id || "Prompt", el("span.quiet", ` ${place} · ${tally}`), id && others),
     promptView(group),
     remarks.map((remark) => remark && el("p.note", remark)),
     rollouts.map(rolloutView),

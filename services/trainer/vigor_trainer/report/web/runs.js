@@ -17,7 +17,10 @@ class Curves {
       const bytes = new Uint8Array(text.length);
       for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
       const floats = new (Object.hasOwn(AXES, key) ? Float64Array : Float32Array)(bytes.buffer);
-      this.decoded.set(key, Array.from(floats, (value) => (Number.isFinite(value) ? value : null)));
+      this.decoded.set(
+        key,
+        Array.from(floats, (value) => (Number.isFinite(value) ? value : null)),
+      );
     }
     return this.decoded.get(key);
   }
@@ -37,7 +40,9 @@ class Run {
 
   /** The values that the curve has. */
   values(key) {
-    return this.curvesOf(key).get(key).filter((value) => value !== null);
+    return this.curvesOf(key)
+      .get(key)
+      .filter((value) => value !== null);
   }
 
   total(key) {

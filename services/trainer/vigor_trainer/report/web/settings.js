@@ -12,10 +12,16 @@ function settingsView({ names, configs, changes }) {
   const settings = configs.map((config) => new Map(flatSettings(config)));
   const keys = [...new Set(settings.flatMap((each) => [...each.keys()]))].sort();
   const rows = keys.map((key) => [key, ...settings.map((each) => each.get(key))]);
-  const differing = rows.filter(([key, ...values]) => key !== "run.dir" && new Set(values).size > 1);
+  const differing = rows.filter(
+    ([key, ...values]) => key !== "run.dir" && new Set(values).size > 1,
+  );
   return el(
     "div.settings",
-    changes.length > 0 && el("ul", changes.map((change) => el("li", change))),
+    changes.length > 0 &&
+      el(
+        "ul",
+        changes.map((change) => el("li", change)),
+      ),
     differing.length > 0 && table(["Differs", ...names], differing),
     el("details.aside", el("summary", "Every setting"), table(["Key", ...names], rows)),
   );

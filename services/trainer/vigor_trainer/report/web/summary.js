@@ -52,7 +52,7 @@ function runsTable(runs) {
 function diagnosisCard({ runName, title, evidence, cause, advice, steps, is_current }) {
   const stretch = ([first, last]) => {
     const onclick = () => setView({ axis: "step", zoom: [Math.max(0, first - 1), last + 1] });
-    const label = first === last ? `step ${count(first)}` : `steps ${count(first)}–${count(last)}`;
+    const label = first === last ? `step ${first}` : `steps ${first}–${last}`;
     return el("button.small", { onclick, title: "Zoom the charts to these steps" }, label);
   };
   const earlier = steps.length - MOST_STRETCHES;
@@ -61,19 +61,35 @@ function diagnosisCard({ runName, title, evidence, cause, advice, steps, is_curr
     { open: is_current && !runName },
     el("summary", el("b", runName && `${runName}: `, title), !is_current && " (no longer)"),
     el("p", `${evidence} ${cause}`),
-    el("ul", advice.map((sentence) => el("li", sentence))),
-    el("p.quiet", "Seen in ", steps.slice(-MOST_STRETCHES).map(stretch), earlier > 0 && "and earlier"),
+    el(
+      "ul",
+      advice.map((sentence) => el("li", sentence)),
+    ),
+    el(
+      "p.quiet",
+      "Seen in ",
+      steps.slice(-MOST_STRETCHES).map(stretch),
+      earlier > 0 && "and earlier",
+    ),
   );
 }
 
+function damageNotice({ name, damaged }) {
+  const text = `${name}: lines of ${damaged.join(" and ")} are cut short or damaged, and left out.`;
+  return damaged.length > 0 && el("p.card.banner", text);
+}
+
 function summarySection(allRuns) {
-  const [problems, figures] = [el("div.problems"), el("div")];
+  const [problems, figures, damage] = [el("div"), el("div"), el("div")];
   return {
-    node: el("section", { id: "summary", "aria-label": "Summary" }, problems, figures),
+    node: el("section", { id: "summary", "aria-label": "Summary" }, damage, problems, figures),
     show(runs, isOverlay) {
       const diagnoses = runs
-        .flatMap((run) => run.diagnoses.map((each) => ({ ...each, runName: isOverlay && run.name })))
+        .flatMap((run) =>
+          run.diagnoses.map((each) => ({ ...each, runName: isOverlay && run.name })),
+        )
         .sort((a, b) => b.is_current - a.is_current);
+      fill(damage, runs.map(damageNotice));
       sync(problems, diagnoses, (each) => `${each.runName} ${each.name}`, diagnosisCard);
       fill(figures, isOverlay ? runsTable(allRuns()) : tiles(runs[0]));
     },
