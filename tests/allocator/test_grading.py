@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import time
 
 import pytest
 
@@ -39,6 +40,25 @@ async def test_a_call_is_retried_on_another_verifier(start, verifier, fault, mon
         url = f"http://127.0.0.1:{free_port()}" if fault == "dead" else broken.url
         api = await start(verifier=[url, verifier.url])
         assert_rewards_are_true((await api.run(batch_of(8)))[0])
+
+
+async def test_the_answer_found_reaches_the_rollout(api, verifier):
+    found = {"answered": True, "found_answer": "7" * 300}
+    verifier.judge = lambda *_: {"status": "ok", "reward": 0} | found
+    groups, _ = await api.run(batch_of(1, strategy=uniform(1)))
+    (rollout,) = groups[0]["rollouts"]
+    assert (rollout["answered"], rollout["found_answer"]) == (True, "7" * 200)
+
+
+async def test_the_wait_for_a_verifier_is_not_counted_as_the_engines_work(api, verifier):
+    verifier.gate.clear()
+    started = time.monotonic()
+    await api.submit(batch_of(1, strategy=uniform(1)))
+    await eventually(lambda: verifier.running)
+    await asyncio.sleep(0.2)
+    verifier.gate.set()
+    _, summary = await api.read()
+    assert 0 < summary["engines_busy_s"] < time.monotonic() - started - 0.2
 
 
 async def test_progress_names_a_failing_verifier(api, verifier):

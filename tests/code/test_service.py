@@ -222,3 +222,9 @@ def test_the_manuals_example(verifier, capsys):
     script = in_python + in_cpp * has_compiler
     exec(script.replace("http://127.0.0.1:8701", verifier.server.url), {})
     assert capsys.readouterr().out == "[1.0, 0.5]\n" + "1.0\n" * has_compiler
+
+
+def test_a_verdict_says_whether_the_reply_held_a_program(verifier):
+    replies = ["```python\ndef f(:\n```", "N = 2", "I cannot do that.\nSorry about it.", ""]
+    verdicts = verifier.judge(replies, {"style": "assert", "cases": ["assert N == 1"]})
+    assert [verdict["answered"] for verdict in verdicts] == [True, True, False, False]

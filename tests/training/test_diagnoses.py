@@ -9,6 +9,7 @@ from vigor_trainer.diagnosis import diagnose
 
 QUICK = ["--data.eval=null", "--strategy.name=uniform", "--strategy.rollouts=4"]
 QUICK += ["--checkpoint.every=99"]
+SMALL = ["--batch.prompts=24", "--strategy.rollouts=2", "--sampling.max_tokens=1"]
 MATH = '--data.task={format = "boxed"}'
 # The tiny model writes one of these within a few tokens.
 STOPS = ["--sampling.max_tokens=64", f"--sampling.stop={json.dumps(list('aeiotn'))}"]
@@ -55,7 +56,14 @@ def test_a_fault_is_told_at_once_and_at_the_end_and_a_resume_judges_the_new_sett
     ],
 )
 def test_flat_groups_are_explained(experiment, name, overrides):
-    small = ["--batch.prompts=24", "--strategy.rollouts=2", "--sampling.max_tokens=1"]
-    found = diagnosed(experiment.train("run", *QUICK, *small, *overrides))
+    found = diagnosed(experiment.train("run", *QUICK, *SMALL, *overrides))
     assert found["no_gradient"].steps[0][0] == 1
     assert [each.name for each in found.values() if each.is_current] == [name]
+
+
+def test_a_learning_rate_that_is_far_too_high_collapses_the_entropy(experiment):
+    # Past this threshold the task is never solved, as a real one would not be.
+    settings = ["--optimizer.lr=0.3", "--batch.success_threshold=2", "--run.steps=10"]
+    found = diagnosed(experiment.train("run", *QUICK, *SMALL, *settings))
+    assert [each.name for each in found.values() if each.is_current] == ["entropy_collapse"]
+    assert found["entropy_collapse"].advice[0] == "Lower optimizer.lr from 0.3."

@@ -23,10 +23,12 @@ def entropy_collapse(case: Case) -> Finding | None:
     mixed = recent.mixed_in_correctness / recent.prompts
     if now >= _ENTROPY_LEFT * before or recent.correct_share >= _SOLVED:
         return None
-    if case.at_most(mixed, recent.prompts) >= _FEW_MIXED:
+    if (most_mixed := case.at_most(mixed, recent.prompts)) >= _FEW_MIXED:
         return None
     earlier = case.window.latest(prompts=recent.prompts + POOLED_PROMPTS).minus(recent)
-    if not case.held and earlier.prompts and recent.has_more_reward_than(earlier):
+    is_rising = earlier.prompts and recent.has_more_reward_than(earlier)
+    # With hardly a mixed group left, a rise that has just happened cannot go on.
+    if is_rising and most_mixed >= _FEW_MIXED / 2 and not case.held:
         return None
     evidence = (
         f"Entropy fell from {before:.2f} to {now:.2f}. Only {mixed:.0%} of the prompts "

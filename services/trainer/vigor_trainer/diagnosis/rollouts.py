@@ -116,16 +116,17 @@ def too_hard(case: Case) -> Finding | None:
     if sums.correct_share > _NEARLY_NONE or not _is_few(case, mixed, sums):
         return None
     cause = "The prompts are too hard for this model, or right answers get no reward."
-    if sums.mixed_in_reward > 2 * _FEW_MIXED * sums.prompts:
-        cause += " Only the other reward parts differ, so the model learns only those."
-    elif sums.reward_variance < 1e-9 and abs(sums.mean_reward) > 1e-9:
-        cause = f"Every rollout gets the reward {sums.mean_reward:.3g}, whatever it says."
     advice = [
         _READ_SAMPLES,
         _more_turns(case, sums),
         "Add easier prompts to data.train, or start from a stronger model.name",
         _larger_groups(case),
     ]
+    if sums.mixed_in_reward > 2 * _FEW_MIXED * sums.prompts:
+        cause += " Only the other reward parts differ, so the model learns only those."
+    elif sums.reward_variance < 1e-9 and sums.mean_reward > 1e-9:
+        cause = f"Every rollout gets the reward {sums.mean_reward:.3g}, and none does better."
+        advice.insert(1, case.change("If that is full marks, lower", "batch.success_threshold"))
     return Finding("Nearly no prompt is solved", _flat_evidence(mixed, sums), cause, advice)
 
 
@@ -176,6 +177,8 @@ def no_gradient(case: Case) -> Finding | None:
     elif case.setting("advantage.name") == "likelihood" and sums.mixed_in_correctness:
         cause = "The advantage likelihood learns only from rewards above 0, and none was."
         advice = ['Set advantage.name = "grpo", or make good rollouts score above 0']
+    elif sums.correct_share >= _NEARLY_ALL:
+        advice.insert(0, "Put harder prompts in data.train")
     elif not sums.correct:
         advice.insert(0, _READ_SAMPLES)
     return Finding("Steps have no gradient", evidence, cause, advice)
