@@ -89,10 +89,10 @@ class Sums(NamedTuple):
         )
 
     def plus(self, other: "Sums") -> "Sums":
-        return self._make(map(operator.add, self, other))
+        return Sums(*map(operator.add, self, other))
 
     def minus(self, other: "Sums") -> "Sums":
-        return self._make(map(operator.sub, self, other))
+        return Sums(*map(operator.sub, self, other))
 
     @property
     def mean_reward(self) -> float:
