@@ -18,7 +18,7 @@ from vigor_core import Recipe
 from vigor_core.selectors import SELECTORS
 from vigor_core.simulation.recording import Recording
 from vigor_core.simulation.world import worlds
-from vigor_core.strategies import BUILT_IN
+from vigor_core.strategies import FOR_TRAINING
 from vigor_proto import VigorError
 from vigor_trainer.config import load_config
 from vigor_trainer.store.step_log import StepLog
@@ -103,7 +103,7 @@ def _recipes(
     by_history = (
         f"uniform+{s}: strategy.name=uniform selector.name={s}" for s in SELECTORS if s != "shuffle"
     )
-    usual = [*["recorded:"] * is_run, *BUILT_IN, *by_history]
+    usual = [*["recorded:"] * is_run, *FOR_TRAINING, *by_history]
     recipes: dict[str, Recipe] = {}
     for variant in map(Variant.parse, given or usual):
         if variant.name in recipes:
