@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "train a model; run it again to resume",
     "doctor": "check a set-up before a long run",
     "eval": "score a model on a config's evaluation sets",
+    "sample": "measure pass rates, filter rows by difficulty, or collect correct answers",
     "export": "make a loadable model of one of a run's checkpoints",
     "report": "write an HTML report of one run or several",
     "simulate": "predict what each set-up would cost, without a model",
