@@ -2,26 +2,27 @@
 
 The run is made up, at a GPU run's sizes: 256 prompts a step from 20,000 in three sources, groups of
 8, completions of about 6,000 characters, three reward parts and two held-out sets. Its logs take
-about 1.4 GB of a temporary folder. The baseline is parsing `metrics.jsonl` once.
+about 1.5 GB of a temporary folder. The baseline is parsing `metrics.jsonl` once.
 """
 
 import argparse
 import json
 import math
+import multiprocessing
 import random
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
+
 from tests.support.browser import chromium
 from tests.support.written_runs import WrittenRun, chat, group, rollout
 from vigor_trainer.report import write_report
 from vigor_trainer.report.runs import RunReader, write_runs
-from vigor_trainer.store.folder import RunFolder
 
 PROMPTS, ROWS, GROUP = 256, 20_000, 8
 SOURCES = ("math", "code", "logic")
@@ -125,13 +126,13 @@ def measure_trainer(run: LongRun, reader: RunReader) -> None:
     )
 
 
-def measure_memory(folder: RunFolder) -> None:
-    tracemalloc.start()
-    reader = RunReader(folder.path, "run")
-    write_runs([reader.for_page(True)], folder.report)
-    held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    print(f"memory: {held / 1e6:.0f} MB between rewrites, and {peak / 1e6:.0f} MB at the peak")
+def write_measuring_memory(folder: Path, page: Path) -> None:
+    """Call it in a new process, whose memory holds nothing that has been freed."""
+    before = psutil.Process().memory_info().rss
+    write_report([folder], page)
+    status = Path("/proc/self/status").read_text()
+    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    print(f"memory: {(peak - before) / 1e6:.0f} MB more at the peak", flush=True)
 
 
 def measure_page(browser: Any, path: Path) -> None:
@@ -167,13 +168,13 @@ def main() -> None:
         for steps in (args.steps // 10, args.steps):
             run.add_steps(steps - 5 - run.step)
             measure_trainer(run, RunReader(run.folder.path, "run"))
-        measure_memory(run.folder)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(write_measuring_memory, (run.folder.path, pages / "one-run.html"))
         copies = [folder / f"run-{number}" for number in range(args.runs)]
         for copy in copies:
             copy.mkdir()
             for log in run.folder.path.glob("*.json*"):
                 (copy / log.name).hardlink_to(log)
-        write_report(copies[:1], pages / "one-run.html")
         write_report(copies, pages / "overlaid.html")
         with chromium() as browser:
             for name in ("one-run.html", "overlaid.html"):

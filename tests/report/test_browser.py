@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support.browser import chromium
 from tests.support.docs import examples
 from tests.support.processes import ROOT
-from tests.support.written_runs import WrittenRun, chat, group, rollout, sums
+from tests.support.written_runs import WrittenRun, chat, episode, group, rollout, sums
 from vigor_cli.compare.analysis import Curve, analyse
 from vigor_cli.compare.presentation import write_files
 from vigor_cli.main import main
@@ -110,7 +110,7 @@ def test_charts_answer_to_the_mouse_and_the_keyboard(visit, tmp_path):
     assert (
         tip(page, "Rollouts by group", "End") == "20 s mixed 28.6% all right 28.6% all wrong 42.9%"
     )
-    expect(page.locator("#time .legend").first).to_have_text("generate15 strain5 s")
+    expect(page.locator("#time .legend").first).to_have_text("generate: 15 strain: 5 s")
     page.get_by_label("Metric", exact=True).fill("sources/hard")
     expect(page.locator("#metrics h3")).to_have_text(
         ["sources/hard/prompts", "sources/hard/reward"]
@@ -139,9 +139,22 @@ def test_groups_are_filtered_and_read_whole(visit, tmp_path):
     assert "im_start" not in text
 
     failing = page.locator("#failing details").first
-    expect(failing).to_have_text("row-3 What is 3 + 3?67 2 of 330 rollouts in 10 steps")
+    expect(failing).to_have_text("row-3 What is 3 + 3?62 of 3: 730 rollouts in 10 steps")
     failing.locator("summary").press("Enter")
     expect(failing).to_contain_text("It is 7.")
+
+
+def test_an_episode_is_read_turn_by_turn_and_a_long_reply_unfolds(visit, tmp_path):
+    run, long = WrittenRun(tmp_path / "run"), "a" * 900 + "middle" + "z" * 900
+    clue = "\n<|im_start|>tool\nHigher.<|im_end|>\n<|im_start|>assistant\n"
+    turns = [(None, chat("Guess."), "5<|im_end|>"), (0, clue, "7"), (0, clue, long)]
+    run.add_step([(group("game", "", [episode(turns)]), None)])
+    shown = visit(reported(run)).locator(".rollout")
+    text = " ".join(shown.inner_text().split())
+    assert "turn 1 5 tool Higher. turn 2 7 Turn 3 goes on from turn 1 tool Higher. turn 3 a" in text
+    assert "middle" not in text
+    shown.get_by_role("button", name="more characters").press("Enter")
+    expect(shown).to_contain_text(long)
 
 
 def test_text_stays_text_wherever_it_comes_from(visit, tmp_path):

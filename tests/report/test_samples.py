@@ -1,12 +1,10 @@
 import json
-from array import array
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.written_runs import TOKENIZER, WrittenRun, chat, group, rollout, sums
-from vigor_proto import Span
+from tests.support.written_runs import TOKENIZER, WrittenRun, chat, episode, group, rollout, sums
 from vigor_trainer.samples import keeper
 from vigor_trainer.samples.conversation import messages_in, question_in
 from vigor_trainer.samples.keeper import SampleKeeper
@@ -85,20 +83,11 @@ def test_a_huge_group_is_bounded_but_for_its_first_rollout(tmp_path):
 
 
 def test_an_episodes_turns_are_kept_as_text(tmp_path):
-    pieces = [chat("Guess."), "5<|im_end|>", "\n<|im_start|>user\nMore.<|im_end|>", "7"]
-    spans = [
-        Span(array("i", map(ord, text)), array("f", [0] * len(text)), 0 if place % 2 else None)
-        for place, text in enumerate(pieces)
-    ]
-    turns = [
-        {"parent": parent, "finish_reason": "stop"}
-        | {"context_tokens": len(context), "sampled_tokens": len(reply)}
-        for parent, context, reply in ((None, *pieces[:2]), (0, *pieces[2:]))
-    ]
+    turns = [(None, chat("Guess."), "5<|im_end|>"), (0, "\n<|im_start|>user\nMore.", "7")]
     run = WrittenRun(tmp_path / "run")
-    run.add_step([(group("p", "", [rollout(0, "7", True, spans=spans, turns=turns)]), None)])
+    run.add_step([(group("p", "", [episode(turns)]), None)])
     [line] = run.folder.samples.read()
-    assert [text for turn in line["turns"] for text in (turn["context"], turn["reply"])] == pieces
+    assert [(turn["parent"], turn["context"], turn["reply"]) for turn in line["turns"]] == turns
     assert line["question"] == "Guess."
 
 

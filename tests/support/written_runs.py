@@ -5,7 +5,7 @@ import re
 from array import array
 from types import SimpleNamespace
 
-from vigor_proto import Group, Rollout, Span, Summary
+from vigor_proto import Group, Rollout, Span, Summary, Turn
 from vigor_trainer.config import Config
 from vigor_trainer.loop.metrics import batch_metrics, history_line, source_metrics
 from vigor_trainer.loop.results import StepResults
@@ -30,6 +30,20 @@ def rollout(index, text, correct, **fields):
     usual = {"spans": [span], "finish_reason": "stop", "round": 1, "advantage": reward - 0.5}
     usual |= {"reward": reward, "rewards": {"correct": reward}, "correct": correct}
     return Rollout(**usual | {"index": index, "text": text} | fields)
+
+
+def episode(turns):
+    """From each turn's parent, context and reply."""
+    spans = [
+        Span(array("i", map(ord, text)), array("f", [0] * len(text)), version)
+        for _, context, reply in turns
+        for text, version in ((context, None), (reply, 0))
+    ]
+    outline = [
+        Turn(parent=p, context_tokens=len(context), sampled_tokens=len(reply), finish_reason="stop")
+        for p, context, reply in turns
+    ]
+    return rollout(0, turns[-1][2], True, spans=spans, turns=outline, end="done")
 
 
 def group(name, prompt, rollouts):

@@ -7,7 +7,7 @@ function failingRow({ id, steps, rollouts, agreeing, group, runName }) {
   const isAgreed = agreeing > 1 && agreeing > group.group_size / 2;
   const cell = (text, ...more) => el("span.cell", text ?? "–", more);
   const tries = `${counted(rollouts, "rollout")} in ${counted(steps, "step")}`;
-  const agreement = found != null && el("span.quiet", ` ${agreeing} of ${group.group_size}`);
+  const agreement = found != null && el("span.quiet", `${agreeing} of ${group.group_size}: `);
   const ontoggle = () => {
     if (!row.open || row.children.length > 1) return;
     const kept = group
@@ -27,7 +27,7 @@ function failingRow({ id, steps, rollouts, agreeing, group, runName }) {
       group && questionOf(group).slice(0, 300),
     ),
     cell(group?.answer == null ? null : asText(group.answer).slice(0, 100)),
-    cell(found == null ? null : el(isAgreed ? "mark" : "bdi", found), agreement),
+    cell(agreement ? [agreement, el(isAgreed ? "mark" : "bdi", asText(found))] : null),
     cell(el("span.quiet", tries)),
   );
   const row = el("details", { ontoggle }, summary);

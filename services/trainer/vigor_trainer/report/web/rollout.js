@@ -39,10 +39,10 @@ function textBlock(value) {
 }
 
 const message = (role, text, ...more) =>
-  el("div.message", el("div.role", role || "prompt", more), textBlock(text));
+  el("div.message", el("div.role", role || "prompt"), textBlock(text), more);
 
 const fact = (name, value) =>
-  value != null && el("span.fact", el("span.quiet", name), " ", el("bdi", value));
+  value != null && el("span.fact", el("span.quiet", name), " ", el("bdi", asText(value)));
 
 function promptView(group) {
   const isSystem = (each) => each.role === "system" && group.messages.length > 1;
@@ -70,16 +70,15 @@ function turnView(turn, place) {
   return [
     turn.parent !== follows && el("p.branch", `Turn ${place + 1} ${start}`),
     turn.messages.map((each) => message(each.role || "context", each.text)),
-    el(
-      "div.reply",
-      message(`turn ${place + 1}`, turn.reply, isCutOff(turn) && el("i", " cut off")),
-    ),
+    el("div.reply", message(`turn ${place + 1}`, turn.reply, isCutOff(turn) && el("i", "cut off"))),
   ];
 }
 
 function rolloutView(rollout) {
   const { advantage, tokens, round, end, found_answer: found } = rollout;
-  const parts = Object.entries(rollout.rewards ?? {});
+  const parts = Object.entries(rollout.rewards ?? {}).map(([name, value]) =>
+    fact(name, number(value)),
+  );
   const verdict = verdictOf(rollout);
   const warning = (text) => el("span.badge.warning", text);
   return el(
@@ -93,7 +92,8 @@ function rolloutView(rollout) {
       rollout.train === false && el("span.badge", "not trained on"),
       fact("answer found", found),
       fact("reward", number(rollout.reward)),
-      parts.length > 1 && parts.map(([name, value]) => fact(`· ${name}`, number(value))),
+      parts.length > 1 &&
+        el("span.parts", { title: "The reward's parts, before weighting" }, parts),
       advantage != null && fact("advantage", (advantage > 0 ? "+" : "") + number(advantage)),
       tokens != null && el("span.quiet", counted(tokens, "token")),
       !isCutOff(rollout) && rollout.finish_reason && el("span.quiet", "finished"),

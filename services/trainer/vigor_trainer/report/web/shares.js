@@ -19,7 +19,7 @@ function shareBars(title, runs, labels, colours, amountsOf, say) {
     return [runs.length > 1 && el("div.bar-name", run.name), el("div.bar", parts)];
   };
   const keys = labels.map((label, i) => {
-    const amount = runs.length === 1 && el("b", say(filled[0].amounts[i]));
+    const amount = runs.length === 1 && [": ", el("b", say(filled[0].amounts[i]))];
     return filled.some((row) => row.amounts[i]) && el("span", swatch(colours[i]), label, amount);
   });
   return el("figure.card", el("h3", title), filled.map(bar), el("div.legend", keys));
@@ -31,7 +31,7 @@ function sizeBars(runs) {
   const width = Math.ceil(sizes.length / MOST_SIZE_BANDS);
   const bands = [];
   for (let i = 0; i < sizes.length; i += width) bands.push(sizes.slice(i, i + width));
-  const labels = bands.map((band) => `of ${[...new Set([band[0], band.at(-1)])].join("–")}`);
+  const labels = bands.map((band) => `size ${[...new Set([band[0], band.at(-1)])].join("–")}`);
   const amountsOf = (run) =>
     bands.map((band) => band.reduce((sum, size) => sum + run.total(`group_sizes/${size}`), 0));
   const colours = bands.map((_, i) => colourOf(i));
