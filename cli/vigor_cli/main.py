@@ -1,12 +1,13 @@
 """Picks the subcommand, imports that one alone, and turns a failure into one message."""
 
 import argparse
+import contextlib
 import gc
 import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 COMMANDS = {
@@ -34,13 +35,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     # At the default of 700, collections take an eighth of the time that the imports do.
     gc.set_threshold(50_000)
     # Imported late, so that `vigor --help` does not wait for pydantic.
-    from vigor_proto.errors import VigorError
+    with _loading(chosen.command):
+        from vigor_proto.errors import VigorError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name or a completion that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command = import_module(f"vigor_cli.commands.{chosen.command}")
+        with _loading(chosen.command):
+            command = import_module(f"vigor_cli.commands.{chosen.command}")
         parser = argparse.ArgumentParser(
             prog=f"vigor {chosen.command}", description=COMMANDS[chosen.command], allow_abbrev=False
         )
@@ -60,6 +63,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader closed the pipe, as `head` does. Python would flush into it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+@contextlib.contextmanager
+def _loading(command: str) -> Iterator[None]:
+    """Imports take most of a second, so a terminal shows a line meanwhile, which is then erased."""
+    is_shown = os.isatty(2) and "RANK" not in os.environ and os.environ.get("TERM") != "dumb"
+    if is_shown:
+        os.write(2, f"loading vigor {command}".encode())
+    try:
+        yield
+    finally:
+        if is_shown:
+            os.write(2, b"\r\x1b[K")
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:

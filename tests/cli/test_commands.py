@@ -1,5 +1,10 @@
+import os
+import pty
+import subprocess
+
 import pytest
 
+from tests.support.processes import VIGOR
 from vigor_cli.commands.serve import parse_settings
 from vigor_cli.main import main
 from vigor_trainer.config import load_config
@@ -45,3 +50,12 @@ def test_flags_outrank_variables_and_both_can_repeat(monkeypatch):
 def test_a_wrong_flag_is_named(capsys, arguments, named):
     assert main(["serve", *arguments]) == 1
     assert named in capsys.readouterr().err
+
+
+def test_a_terminal_shows_a_line_while_a_command_loads(tmp_path):
+    ours, theirs = pty.openpty()
+    command, env = [*VIGOR, "init", tmp_path], os.environ | {"TERM": "xterm"}
+    with os.fdopen(ours, "rb", buffering=0) as screen, os.fdopen(theirs, "wb") as terminal:
+        subprocess.run(command, stderr=terminal, env=env, check=True, timeout=120)
+        shown = screen.read(1000)
+    assert shown.startswith(b"loading vigor init") and shown.endswith(b"\r\x1b[K")

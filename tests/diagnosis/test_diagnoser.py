@@ -18,6 +18,7 @@ from vigor_trainer.diagnosis.diagnoser import NAMES
 from vigor_trainer.store.changes import stored_form
 
 VLLM = {"engine": {"kind": "vllm"}}
+ONLY_STYLE = {"correct": {"weight": 0}, "style": {"format": "boxed"}}
 AGENT = {"agent": {"function": "agent.py:solve"}}
 
 
@@ -206,9 +207,6 @@ def test_shaping_that_mixes_groups_does_not_hide_that_none_is_solved():
     assert not current(run((8, {"rate": always(1)} | shaped)))
 
 
-ONLY_STYLE = {"correct": {"weight": 0}, "style": {"format": "boxed"}}
-
-
 def test_the_advice_follows_the_strategy_and_the_advantage():
     assert "strategy.initial_rollouts" in said(provoking("too_hard"))
     assert "strategy.rollouts" in said(provoking("too_hard"), strategy={"name": "uniform"})
@@ -281,3 +279,9 @@ def test_what_is_kept_does_not_grow_with_the_run():
             sizes.append(len(pickle.dumps(diagnoser)))
     assert sizes[1] < 1.2 * sizes[0]
     assert copy.deepcopy(diagnoser).diagnoses()[0].steps == ((1, 800),)
+
+
+def test_the_manual_has_a_row_for_each_diagnosis():
+    page = (ROOT / "docs/not-learning.md").read_text()
+    for name in NAMES:
+        assert f"\n| {current(provoking(name), **VLLM)[0].title} |" in page

@@ -6,7 +6,16 @@ import pytest
 from tests.support.docs import PAGES, config_keys, examples
 from tests.support.processes import ROOT
 
-TASK_PAGES = ["datasets", "rewards", "agents", "training", "gpu", "compare", "concepts"]
+TASK_PAGES = [
+    "datasets",
+    "rewards",
+    "agents",
+    "training",
+    "gpu",
+    "compare",
+    "concepts",
+    "not-learning",
+]
 
 
 def anchors(page):

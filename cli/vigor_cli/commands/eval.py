@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
         name = args.scored_as or config.model.name
         evaluate_once(config, urls, name=name, as_json=args.json, output=args.output)
         return 0
+    if not args.json:
+        print(f"checking {args.config} and its data", flush=True)
     check_files(config, training=False)
     check_agent_files(config)
     check_data(config, training=False)
