@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.written_runs import TOKENIZER, WrittenRun, chat, episode, group, rollout, sums
-from vigor_trainer.samples import keeper
-from vigor_trainer.samples.conversation import messages_in, question_in
-from vigor_trainer.samples.keeper import SampleKeeper
-from vigor_trainer.samples.shortening import shortened
+from vigor_trainer.sample_log import keeper
+from vigor_trainer.sample_log.conversation import messages_in, question_in
+from vigor_trainer.sample_log.keeper import SampleKeeper
+from vigor_trainer.sample_log.shortening import shortened
 
 ASKED = "Is <s>x</s> < y?\nuser\nSay <|so|> then."
 TEMPLATES = {

@@ -9,7 +9,7 @@ from vigor_proto import Group, Rollout, Span, Summary, Turn
 from vigor_trainer.config import Config
 from vigor_trainer.loop.metrics import batch_metrics, history_line, source_metrics
 from vigor_trainer.loop.results import StepResults
-from vigor_trainer.samples.keeper import SampleKeeper
+from vigor_trainer.sample_log.keeper import SampleKeeper
 from vigor_trainer.store.changes import stored_form
 from vigor_trainer.store.folder import RunFolder, RunRecord
 

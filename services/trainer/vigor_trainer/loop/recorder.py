@@ -10,7 +10,7 @@ from vigor_trainer.loop.metrics import Line, history_line
 from vigor_trainer.loop.results import StepResults
 from vigor_trainer.loop.sinks import Sink
 from vigor_trainer.report.live import LiveReport
-from vigor_trainer.samples.keeper import SampleKeeper
+from vigor_trainer.sample_log.keeper import SampleKeeper
 from vigor_trainer.store.folder import RunFolder
 
 

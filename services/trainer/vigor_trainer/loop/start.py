@@ -27,7 +27,7 @@ from vigor_trainer.loop.stopping import Stopped, StopRequest
 from vigor_trainer.loop.training import Training
 from vigor_trainer.model_checks import check_engines
 from vigor_trainer.report.live import LiveReport
-from vigor_trainer.samples.keeper import SampleKeeper
+from vigor_trainer.sample_log.keeper import SampleKeeper
 from vigor_trainer.store import files
 from vigor_trainer.store.folder import RunFolder, RunRecord
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
-from vigor_trainer.samples.conversation import question_in
-from vigor_trainer.samples.shortening import shortened
+from vigor_trainer.sample_log.conversation import question_in
+from vigor_trainer.sample_log.shortening import shortened
 from vigor_trainer.store.folder import RunFolder, RunRecord
 from vigor_trainer.store.step_log import Line, numbers_in
 

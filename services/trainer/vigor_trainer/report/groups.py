@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vigor_trainer.report.page import Encoded, encoded
-from vigor_trainer.samples.conversation import messages_in, without_end_tokens
-from vigor_trainer.samples.shortening import shortened
+from vigor_trainer.sample_log.conversation import messages_in, without_end_tokens
+from vigor_trainer.sample_log.shortening import shortened
 from vigor_trainer.store.step_log import Line, StepLog
 
 MOST_STEPS = 400

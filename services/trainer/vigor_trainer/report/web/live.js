@@ -29,12 +29,12 @@ class Liveness {
   }
 
   async reread() {
-    const answer = document.hidden ? undefined : await this.readFile();
+    const answer = await this.readFile();
     this.isUnreadable = answer === null;
     if (answer) {
       const hasBeaten = answer.heartbeat !== this.heartbeat;
       const waited = Date.now() - this.readAt;
-      // After a long wait, as in a hidden tab, a new heartbeat may itself be old.
+      // After a long wait, as when the laptop slept, a new heartbeat may itself be old.
       const age = waited > SILENCE_MS ? Date.now() - answer.heartbeat : 0;
       this.silentMs = hasBeaten ? age : this.silentMs + waited;
       Object.assign(this, { readAt: Date.now(), heartbeat: answer.heartbeat });

@@ -6,8 +6,8 @@ from typing import Any
 
 from vigor_proto import Group, Rollout
 from vigor_trainer.episodes import turns_as_text
-from vigor_trainer.samples.conversation import question_in
-from vigor_trainer.samples.shortening import shortened
+from vigor_trainer.sample_log.conversation import question_in
+from vigor_trainer.sample_log.shortening import shortened
 from vigor_trainer.store.folder import RunFolder
 from vigor_trainer.store.step_log import Line
 
