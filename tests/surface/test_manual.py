@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support.docs import PAGES, config_keys, examples
+from tests.support.docs import PAGES, blocks, config_keys, examples
 from tests.support.processes import ROOT
 
 TASK_PAGES = [
@@ -58,6 +58,10 @@ def test_the_readmes_first_commands_are_targets():
     planned = subprocess.check_output(["bash", "-ec", targets.replace("make", "make -n")], cwd=ROOT)
     assert b"vigor train configs/quickstart.toml" in planned
     assert b"pytest" in planned
+
+
+def test_the_readmes_python_is_the_example_that_its_own_page_runs():
+    assert examples("README.md", "python")[0] == blocks("docs/python.md")[0].text
 
 
 def test_the_architecture_page_names_files_that_exist():
