@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import secrets
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vigor_cli.stack import launches
+from vigor_cli.stack.cores import CoreKeeper, thread_variables
 from vigor_cli.stack.gpus import place, visible_gpus
 from vigor_cli.stack.launches import HOST, Launch
 from vigor_cli.stack.processes import Child, ChildProcesses
@@ -62,6 +64,9 @@ class LocalStack:
         self._trainer_gpus: list[str] = []
         self._verifiers: list[str] = []
         self._agent_name = ""
+        self._cores = CoreKeeper()
+        self._has_cpu_threads = False
+        self._ranks: list[Child] = []
 
     def start(self, config: "Config") -> str:
         # Every user of a machine can reach its loopback ports.
@@ -97,6 +102,10 @@ class LocalStack:
                 print(f"warning: restarting the {name}: {watch.reason}", file=sys.stderr)
                 self._children.stop([self._services[name]], grace_s=_ENGINE_STOP_S)
                 self._start_engine(name, launch, watch.probe.kind)
+        if self._has_cpu_threads:
+            computing = [*(self._services[name] for name in self._engines), *self._ranks]
+            others = [child for child in self._services.values() if child not in computing]
+            self._cores.update(*([c.process.pid for c in each] for each in (computing, others)))
 
     def watch_until(self, condition: Callable[[], bool]) -> bool:
         """Checks the services meanwhile. False if a signal came first."""
@@ -115,7 +124,7 @@ class LocalStack:
         """Runs the trainer's ranks, with torchrun's variables, until they end or must stop."""
         shared = {
             **launches.gpu_variables(self._trainer_gpus),
-            **_thread_variables(processes),
+            **thread_variables(processes),
             "VIGOR_API_KEY": self.api_key,
             STARTED_AGENT: self._agent_name,
             "MASTER_ADDR": HOST,
@@ -124,7 +133,7 @@ class LocalStack:
             "LOCAL_WORLD_SIZE": str(processes),
             **env,
         }
-        ranks = [
+        self._ranks = ranks = [
             self._children.start(
                 f"trainer's rank {rank}", command, shared | {"RANK": rank, "LOCAL_RANK": rank}
             )
@@ -174,6 +183,10 @@ class LocalStack:
         engine = config.engine
         placement = place(engine, config.trainer.processes, visible_gpus())
         self._trainer_gpus = placement.trainer
+        # vLLM and SGLang compute in processes of their own, and choose their own threads.
+        threads = thread_variables() if engine.kind == "builtin" else {}
+        has_several = threads.get("OMP_NUM_THREADS", "1") != "1"
+        self._has_cpu_threads = has_several and not placement.trainer
         urls = []
         for number, gpus in enumerate(placement.engines, 1):
             launch = launches.engine_launch(
@@ -185,6 +198,7 @@ class LocalStack:
                 trust_remote_code=config.model.trust_remote_code,
             )
             name = f"engine {number}" if engine.replicas > 1 else "engine"
+            launch = dataclasses.replace(launch, env=threads | launch.env)
             urls.append(self._start_engine(name, launch, engine.kind))
         return urls
 
@@ -222,10 +236,3 @@ class LocalStack:
                 return port
             if wanted:
                 raise VigorError(f"port {wanted} is given to two servers")
-
-
-def _thread_variables(processes: int) -> dict[str, str]:
-    """Divides the cores among the ranks, which by default would each use all of them."""
-    if processes == 1 or "OMP_NUM_THREADS" in os.environ:
-        return {}
-    return {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
