@@ -3,7 +3,6 @@
 The parent only supervises, so it sees at once when a service dies, whatever the child is doing.
 """
 
-import argparse
 import contextlib
 import os
 import signal
@@ -22,15 +21,6 @@ from vigor_trainer.store.folder import RunFolder
 _STARTED_ALLOCATOR = "VIGOR_STARTED_ALLOCATOR"
 _TORCH_MEMORY_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-
-
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, help="a TOML file")
-    parser.epilog = (
-        "Any setting can follow the file as --section.key VALUE, such as --run.seed 1. "
-        "`vigor train --help` lists them."
-    )
-    parser.set_defaults(overrides=[])
 
 
 def launched_urls(config: Config) -> list[str] | None:

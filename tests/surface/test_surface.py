@@ -36,7 +36,8 @@ def test_the_public_surface_is_the_pinned_one():
         ("vigor_integrations", "pydantic"),
         ("vigor_allocator.app", "torch"),
         ("vigor_verifier.app", "torch"),
-        ("vigor_cli.commands.train", "torch"),
+        ("vigor_cli.commands.train", "pydantic"),
+        ("vigor_cli.training", "torch"),
     ],
 )
 def test_light_parts_import_nothing_heavy(module, heavy):

@@ -195,5 +195,5 @@ def test_secrets_are_not_saved(load):
 
 
 def test_the_launcher_imports_no_torch():
-    code = "import sys, vigor_cli.commands.train; sys.exit('torch' in sys.modules)"
+    code = "import sys, vigor_cli.training; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+from vigor_cli.arguments import add_config_arguments
 from vigor_cli.commands.train import launch_training
 from vigor_cli.compare.analysis import Curve, analyse
 from vigor_cli.compare.presentation import as_text, write_files
 from vigor_cli.compare.variants import ComparisonPlan, Variant, default_budget
-from vigor_cli.launching import add_config_arguments
 from vigor_proto import VigorError
 from vigor_trainer.config import load_config
 from vigor_trainer.store.folder import RunFolder

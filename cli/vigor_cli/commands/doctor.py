@@ -2,7 +2,8 @@
 
 import argparse
 
-from vigor_cli.launching import add_config_arguments, claimed_by_rank_0, launch, launched_urls
+from vigor_cli.arguments import add_config_arguments
+from vigor_cli.launching import claimed_by_rank_0, launch, launched_urls
 from vigor_cli.references import check_references
 from vigor_proto import VigorError
 from vigor_trainer.config import Config, load_config

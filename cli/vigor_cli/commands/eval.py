@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from vigor_cli.launching import add_config_arguments, launch, launched_urls
+from vigor_cli.arguments import add_config_arguments
+from vigor_cli.launching import launch, launched_urls
 from vigor_cli.weights import chosen_weights
 from vigor_proto import VigorError
 from vigor_trainer.config import load_config

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+from vigor_cli.arguments import add_config_arguments
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", type=Path, help="a TOML file, as for `vigor train`")
-    parser.epilog = "Any setting can follow the file as --section.key VALUE, such as --run.seed 1."
-    parser.set_defaults(overrides=[])
+    add_config_arguments(parser)
     parser.add_argument(
         "--output",
         type=Path,
