@@ -14,9 +14,10 @@ from vigor_trainer.store import files
 
 def export(config: Config, checkpoint: Path, output: Path, *, adapter_only: bool) -> None:
     """The model, with any adapter in `adapter/`; or the adapter alone."""
-    check_model(config.model.name)
+    # Before `check_model`, which may import the Hub's client: that reads them only once.
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    check_model(config.model.name)
     from vigor_trainer.export.checkpoint import export_adapter, export_checkpoint
 
     stop = StopRequest()

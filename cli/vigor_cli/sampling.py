@@ -14,12 +14,17 @@ from vigor_proto import VigorError
 from vigor_trainer import inputs
 from vigor_trainer.config import Config, load_config
 from vigor_trainer.display import Display
-from vigor_trainer.sample.basis import SampleBasis, file_stamps, survey_data
-from vigor_trainer.sample.fine_tuning import export_pairs, require_own_export
-from vigor_trainer.sample.goal import SampleGoal
-from vigor_trainer.sample.sampler import sample
-from vigor_trainer.sample.store import SampleStore, claimed, progress_folder, require_own_file
-from vigor_trainer.sample.summary import summary_lines, summary_warnings
+from vigor_trainer.sample_command.basis import SampleBasis, file_stamps, survey_data
+from vigor_trainer.sample_command.fine_tuning import export_pairs, require_own_export
+from vigor_trainer.sample_command.goal import SampleGoal
+from vigor_trainer.sample_command.sampler import sample
+from vigor_trainer.sample_command.store import (
+    SampleStore,
+    claimed,
+    progress_folder,
+    require_own_file,
+)
+from vigor_trainer.sample_command.summary import summary_lines, summary_warnings
 from vigor_trainer.store.folder import RunFolder
 
 _OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".gz", ".zip", ".xlsx", ".arrow"}
@@ -127,8 +132,10 @@ def _overrides_for_weights(
             yield weights.overrides
         return
     run = RunFolder(config.run.dir)
-    if config.starts_engines and run.model.is_dir() and run.model != Path(config.model.name):
-        print(f"the model is {config.model.name}; for the trained one, give --model {run.model}")
+    is_given = Path(config.model.adapter or config.model.name).is_relative_to(run.path)
+    if config.starts_engines and run.model.is_dir() and not is_given:
+        trained = run.adapter if run.adapter.is_dir() else run.model
+        print(f"the model is {config.model.name}; for the trained one, give --model {trained}")
     yield []
 
 

@@ -26,9 +26,9 @@ from vigor_cli.main import main
 from vigor_client import BatchFailed, Client
 from vigor_proto import Batch, Summary
 from vigor_trainer.config import load_config
-from vigor_trainer.sample import sampler
-from vigor_trainer.sample.open_batches import OpenBatch, OpenBatches
-from vigor_trainer.sample.store import SampleStore, claimed
+from vigor_trainer.sample_command import sampler
+from vigor_trainer.sample_command.open_batches import OpenBatch, OpenBatches
+from vigor_trainer.sample_command.store import SampleStore, claimed
 from vigor_trainer.store.folder import RunFolder
 
 KINDS = {"never": 0, "half": 0.5, "always": 1}

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from vigor_proto.base import Reply
-from vigor_trainer.sample.goal import SampleGoal
-from vigor_trainer.sample.results import RowResult
+from vigor_trainer.sample_command.goal import SampleGoal
+from vigor_trainer.sample_command.results import RowResult
 
 _BINS = ("0", "0 to 0.2", "0.2 to 0.4", "0.4 to 0.6", "0.6 to 0.8", "0.8 to 1", "1")
 _BAR_WIDTH = 30

@@ -9,7 +9,7 @@ from vigor_trainer.config import Config
 from vigor_trainer.data.loading import LoadedRow
 from vigor_trainer.data.sampled_rows import EPISODES
 from vigor_trainer.episodes import turns_as_text
-from vigor_trainer.sample.goal import SampleGoal
+from vigor_trainer.sample_command.goal import SampleGoal
 
 
 @dataclass(frozen=True)

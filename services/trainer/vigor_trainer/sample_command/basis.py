@@ -12,7 +12,7 @@ from vigor_trainer.data.config import is_a_path
 from vigor_trainer.data.loading import ProgressCallback
 from vigor_trainer.data.reading import SourceReader
 from vigor_trainer.rewards import reading_config
-from vigor_trainer.sample.goal import SampleGoal
+from vigor_trainer.sample_command.goal import SampleGoal
 from vigor_trainer.store.changes import changes_since, stored_form
 from vigor_trainer.store.rewards import agent_fingerprints, changed_files, reward_fingerprints
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vigor_proto import VigorError
 from vigor_trainer.data.sampled_rows import EPISODES
-from vigor_trainer.sample.store import SampleStore, checksum_of
+from vigor_trainer.sample_command.store import SampleStore, checksum_of
 from vigor_trainer.store.files import draft_of, writing
 
 Pair = dict[str, Any]

@@ -20,9 +20,9 @@ from pydantic import Field
 from vigor_proto import VigorError
 from vigor_proto.base import Reply
 from vigor_trainer.config import Config
-from vigor_trainer.sample.basis import SampleBasis, ServedWeights
-from vigor_trainer.sample.results import RowFailure, RowResult
-from vigor_trainer.sample.summary import SampleCounts
+from vigor_trainer.sample_command.basis import SampleBasis, ServedWeights
+from vigor_trainer.sample_command.results import RowFailure, RowResult
+from vigor_trainer.sample_command.summary import SampleCounts
 from vigor_trainer.store.files import writing
 
 _FORMAT = 1

@@ -19,10 +19,10 @@ from vigor_trainer.data.loading import LoadedRow
 from vigor_trainer.display import Display
 from vigor_trainer.inputs import Inputs
 from vigor_trainer.rewards import check_rows, prompt_of
-from vigor_trainer.sample.basis import ServedWeights, file_stamps
-from vigor_trainer.sample.open_batches import BatchEvent, OpenBatch, OpenBatches
-from vigor_trainer.sample.results import ResultMaker, RowFailure, RowResult
-from vigor_trainer.sample.store import SampleStore
+from vigor_trainer.sample_command.basis import ServedWeights, file_stamps
+from vigor_trainer.sample_command.open_batches import BatchEvent, OpenBatch, OpenBatches
+from vigor_trainer.sample_command.results import ResultMaker, RowFailure, RowResult
+from vigor_trainer.sample_command.store import SampleStore
 
 # For each engine, which runs 512 rollouts at once by default. The rows that are open at a time
 # have this many first-round rollouts, since an open row may be waiting for only one of its own.
@@ -97,7 +97,7 @@ class Sampler:
                 if not self._store.is_done(row.position):
                     check_rows(self._config, [row.example])
                     yield row
-                elif number % 256 == 0:
+                elif row.position % 256 == 0:
                     share = row.position / self._store.state.basis.rows
                     self._display.progress("passing over the rows that are done", share)
         self._display.warn(*self._loader.warnings())
