@@ -106,8 +106,9 @@ def _in_toml_words(fault: Fault) -> str:
         if not is_of_the_value:
             return cause
     given = fault["input"]
-    shown = {dict: "a table", list: "a list"}.get(type(given)) or json.dumps(given, default=str)
-    return f"{cause}, not {shown:.60}"
+    if isinstance(given, dict | list):
+        return f"{cause}, not a {'table' if isinstance(given, dict) else 'list'}"
+    return f"{cause}, not {json.dumps(given, default=str):.60}"
 
 
 def _missing(key: Key) -> tuple[Key, str]:
