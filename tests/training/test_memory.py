@@ -18,7 +18,7 @@ def group(position, tokens=4, masked=False):
             token_ids=[chance.randrange(2**31) for _ in range(tokens)],
             logprobs=array("f", (-chance.random() for _ in range(tokens))).tolist(),
             loss_mask=[chance.randrange(2) for _ in range(tokens)] if masked else None,
-            text="" if index else f"text {position}",
+            text=f"text {position} {index}",
             finish_reason="stop",
             reward=index,
             advantage=index - 0.5,

@@ -25,18 +25,16 @@ def in_closing_order(groups: Iterable[Group]) -> Iterator[Group]:
 
 
 class _PackedGroup:
-    """A group that waits, at 8 bytes a token. Behind one slow rollout, a whole batch may have to.
+    """A group that waits, at 8 bytes a token and its text.
 
-    Only the first rollout keeps its text, since no other is ever shown.
+    Behind one slow rollout, a whole batch may have to.
     """
 
     def __init__(self, group: Group) -> None:
         self._prompt = array("i", group.prompt_token_ids)
         rollouts = [
-            rollout.model_copy(
-                update={"spans": _narrowed(rollout.spans), "text": "" if place else rollout.text}
-            )
-            for place, rollout in enumerate(group.rollouts)
+            rollout.model_copy(update={"spans": _narrowed(rollout.spans)})
+            for rollout in group.rollouts
         ]
         self._rest = group.model_copy(update={"prompt_token_ids": [], "rollouts": rollouts})
 
