@@ -15,6 +15,7 @@ from tests.support.processes import ROOT
 from vigor_trainer.config import Config
 from vigor_trainer.diagnosis import Diagnoser, diagnose
 from vigor_trainer.diagnosis.diagnoser import NAMES
+from vigor_trainer.step_text import step_lines
 from vigor_trainer.store.changes import stored_form
 
 VLLM = {"engine": {"kind": "vllm"}}
@@ -81,6 +82,7 @@ def timed(busy, **time):
 HEALTHY = (10, {})
 OVERFITTING = [(9, {"rate": always(0.3)}), (1, scored(0.5)), (9, {"rate": always(0.6)})]
 PROVOKED = {
+    "failed_prompts": [(4, {"error_groups": 3})],
     "cut_off": [(1, {"long": 0.95})],
     "no_answer": [(1, {"rate": always(0), "unanswered": 120})],
     "too_hard": [(8, {"rate": always(0.0005)})],
@@ -244,6 +246,12 @@ def test_idle_engines_are_told_only_where_it_costs_and_with_what_they_wait_for()
     assert "max_staleness" not in said(lines, **VLLM, trainer={"max_staleness": 1})
     assert "broadcast" in said(run((3, timed(10, generate=10, train=5, push=30))), **VLLM)
     assert "verifier.workers" in said(run((3, timed(10, generate=60, train=5))))
+
+
+def test_every_steps_line_counts_its_failed_prompts():
+    given = {"error_groups": 4, "length": 9, "tokens_per_s": 9, "step_s": 1, "rewards": {}}
+    assert "  4 of 20 prompts failed  " in step_lines(run((1, given))[0], None, None)[0]
+    assert not current(run((1, {"error_groups": 1}), HEALTHY))
 
 
 def test_a_resume_with_new_settings_starts_the_evidence_afresh():

@@ -16,6 +16,8 @@ def step_lines(line: Line, steps: int | None, seconds_left: float | None) -> lis
         fields += [f"turns {line['turns']:.1f}"] if "turns" in line else []
         fields += [f"cut off {line['truncated'] / rollouts:.0%}"]
         fields += [] if line["entropy"] is None else [f"entropy {line['entropy']:.2f}"]
+    if failed := line["error_groups"]:
+        fields.append(f"{failed} of {failed + line['prompts']} prompts failed")
     fields += [f"{line['tokens_per_s']:,.0f} tok/s", f"{line['step_s']:.1f} s"]
     if seconds_left is not None:
         minutes, seconds = divmod(round(seconds_left), 60)

@@ -16,6 +16,7 @@ _CHECKS: dict[str, tuple[_Check, tuple[str, ...]]] = {
     "logprob_gap": (learning.logprob_gap, ()),
     "entropy_collapse": (learning.entropy_collapse, ("reward_collapse", *_FLAT)),
     "reward_collapse": (learning.reward_collapse, ("held_out_falling", "no_answer", *_FLAT)),
+    "failed_prompts": (rollouts.failed_prompts, ()),
     "cut_off": (rollouts.cut_off, ("no_answer", *_FLAT)),
     "no_answer": (rollouts.no_answer, _FLAT),
     "too_hard": (rollouts.too_hard, ("no_gradient",)),

@@ -5,6 +5,7 @@ from vigor_trainer.diagnosis.window import Sums
 
 _MOST = 0.5
 _FEW_MIXED = 0.1
+_FEW_FAILED = 0.03
 _NEARLY_NONE, _NEARLY_ALL = 0.15, 0.85
 # A prompt's rollouts are alike, so together they count as no more than so many trials.
 _TRIALS_A_PROMPT = 4
@@ -21,6 +22,25 @@ _MARKERS = {
     "answer_tags": "in <answer> tags",
 }
 _READ_SAMPLES = "Read the rollouts and the verifier's reasons, in the report or samples.jsonl"
+
+
+def failed_prompts(case: Case) -> Finding | None:
+    sums = case.window.recent
+    tried = sums.prompts + sums.failed_prompts
+    if case.at_least(sums.failed_prompts / tried, tried) <= _FEW_FAILED:
+        return None
+    evidence = f"{_of(sums.failed_prompts, tried)} prompts {in_last(sums.steps)} had an error."
+    cause = (
+        "They are left out of training and of the reward. If a bad reply causes the error, the "
+        "model is never penalized for it."
+    )
+    advice = [
+        "Mend the error that the earlier warnings show for each prompt",
+        "Have the agent catch what the model's mistakes raise, and return a low reward"
+        if case.setting("agent")
+        else None,
+    ]
+    return Finding("Many prompts fail", evidence, cause, advice)
 
 
 def cut_off(case: Case) -> Finding | None:

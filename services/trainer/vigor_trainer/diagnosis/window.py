@@ -25,6 +25,8 @@ class Sums(NamedTuple):
 
     steps: float = 0
     prompts: float = 0
+    failed_prompts: float = 0
+    """Those with the outcome `error`. They count in no other figure."""
     rollouts: float = 0
     tokens: float = 0
     cut_off: float = 0
@@ -60,6 +62,7 @@ class Sums(NamedTuple):
         sums = cls(
             steps=1,
             prompts=prompts,
+            failed_prompts=line.get("error_groups", 0),
             rollouts=rollouts,
             tokens=line.get("tokens", 0),
             cut_off=cut_off,
