@@ -1,7 +1,10 @@
 """Messages to tokens and back, on the chat templates of real model families."""
 
 import asyncio
+import gc
 import re
+import time
+import weakref
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -131,10 +134,30 @@ async def test_a_template_that_drops_tools_is_refused():
         tool_call(5, n=3),
         tool_call("f", n="\ud83d"),
         tool_call("f", n=float("nan")),
+        tool_call("f", n="N").replace('"N"', "[" * 65 + "]" * 65),
     ],
 )
 async def test_a_call_that_cannot_be_read_is_text(model, sampled):
     assert await Chat(model).ask(sampled, [HI], TOOLS) == ChatMessage("assistant", sampled)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "repeated"),
+    [
+        ("qwen2_5", "a", " \n"),
+        ("glm4moe", "a", " \n"),
+        ("qwen3_coder", "a", " \n"),
+        ("qwen3_coder", "<tool_call><function=f>", "<parameter=n>3"),
+    ],
+)
+def test_a_reply_that_repeats_itself_is_read_in_linear_time(name, opening, repeated):
+    model = family(name, *["<|observation|>"] * (name == "glm4moe"))
+    parser, request = model.parser, ChatRequest([HI], TOOLS)
+    assert not parser.why_no_tools
+    began = time.thread_time()
+    parser.parse(opening + repeated * (60_000 // len(repeated)) + "b", "", request, "")
+    # It takes milliseconds, and 8 s if each repeat is searched to the end.
+    assert time.thread_time() - began < 1
 
 
 @given(st.lists(st.sampled_from(["<", "</s>", "<s>", "s>", "/", "<think>", "\ufdd0", "a"])))
@@ -159,6 +182,31 @@ async def test_reasoning_stays_in_the_context_unless_the_template_is_to_decide(k
     assert not chat.is_root
     await chat.ask("", [*messages, ChatMessage("assistant", "Nine."), GO], TOOLS)
     assert ("Aha." in chat.context) == (not chat.is_root) == keep_reasoning
+
+
+async def test_a_reply_that_the_template_cannot_write_again_is_appended_to():
+    chat = Chat(family("mistral_medium_3_5"), keep_reasoning=False)
+    empty = await chat.ask("<think>Hm.</think></s>", [HI])
+    await chat.ask("b</s>", [HI, empty, GO])
+    assert not chat.is_root
+
+
+async def test_a_closed_episode_frees_its_history_without_the_garbage_collector(model):
+    chat = Chat(model)
+    await chat.ask("a", [HI])
+    history = weakref.ref(chat.play._history)
+    gc.disable()
+    try:
+        chat.play.close()
+        assert history() is None
+    finally:
+        gc.enable()
+
+
+async def test_a_context_past_the_allocators_limit_is_an_overflow(model, monkeypatch):
+    monkeypatch.setattr("vigor_agents.play.MAX_SEQUENCE_TOKENS", 50, raising=False)
+    with pytest.raises(Refusal, match="max_tokens"):
+        await Chat(model).ask("", [ChatMessage("user", "x" * 50)])
 
 
 async def test_a_prefill_and_a_stop_string_still_lead_on_to_the_next_turn(model):

@@ -12,6 +12,7 @@ from aiohttp.test_utils import RawTestServer
 from vigor_agents import Episode
 from vigor_agents.errors import is_outage
 from vigor_agents.loops.environment import EnvironmentLoop
+from vigor_agents.loops.openenv import OpenEnvSession
 from vigor_agents.loops.spec import AgentSpec
 from vigor_agents.workers.pool import Worker, WorkerDied
 
@@ -32,7 +33,7 @@ def test_an_outage_is_found_inside_a_group_and_by_its_errno():
     ("scheme", "status", "body", "error", "cause"),
     [
         ("http", 502, "Bad Gateway", ConnectionError, "answered 502"),
-        ("http", 413, '{"detail": "over the limit"}', ValueError, "over the limit"),
+        ("http", 404, '{"detail": "no such route"}', ValueError, "no such route"),
         ("https", 200, "{}", ConnectionError, "SSL"),
     ],
 )
@@ -69,6 +70,13 @@ async def test_an_openenv_session_answers_pings_while_the_model_writes():
     async with RawTestServer(serve) as server:
         play = EnvironmentLoop(f"ws://127.0.0.1:{server.port}")
         assert await asyncio.to_thread(play, SlowModel("", "", "", [], {}, seed=0)) == 1
+
+
+@pytest.mark.parametrize("reply", ["{", '{"a": NaN}', r'{"a": "\ud83d"}'])
+async def test_an_openenv_server_gets_only_json_that_it_can_send_back(reply):
+    session = OpenEnvSession("ws://unused")
+    session._field = None
+    assert await session.step(reply) == ("error: the reply holds no JSON object", 0, False)
 
 
 def test_an_episode_that_starts_as_its_worker_dies_is_told_of_the_death():

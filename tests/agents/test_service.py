@@ -23,7 +23,9 @@ def service(agents_server):
     env = {"VIGOR_API_KEY": "secret"}
     with (
         vigor_server("verifier", "--workers", 1, env=env) as verifier,
-        agents_server("--function", SOLVE, "--verifier", verifier.url, env=env) as server,
+        agents_server(
+            "--function", SOLVE, "--verifier", verifier.url, "--max-body-mb", 1, env=env
+        ) as server,
     ):
         yield server
 
@@ -216,9 +218,13 @@ def test_typed_tools_run_and_the_models_mistakes_go_back_to_it(play):
         (tool_call("gold", json=False), "error: ZeroDivisionError"),
         (tool_call("python", code="print(6 * 7); 1 / 0"), "42\nTraceback"),
         (tool_call("python", code="print('x' * 99_000)"), "characters left out"),
+        (tool_call("awkward", kind="exit"), "error: SystemExit: 2"),
+        (tool_call("awkward", kind="half"), r"['\ud83d']"),
+        (tool_call("awkward", kind="bytes"), r"b'\xff'"),
+        (tool_call("awkward", kind="nul"), "a\0b"),
     ]
     replies = [f"{call}</s>" for call, _ in calls_and_results]
-    tools = [f"{EXAMPLES}:add", f"{EXAMPLES}:gold", "python"]
+    tools = [f"{EXAMPLES}:add", f"{EXAMPLES}:gold", f"{EXAMPLES}:awkward", "python"]
     episode = play("supplied", [*replies, "Done.</s>"], spec={"tools": tools}, gold=9)
     assert episode.result()["text"] == "Done."
     first, *later = episode.contexts()
@@ -248,6 +254,25 @@ def test_an_environments_rewards_add_up(play, tmp_path, reward, max_turns, total
         "\n<s>user\nAgain.</s>\n<s>assistant\n",
     ]
     assert (tmp_path / "closed").exists()
+
+
+@pytest.mark.parametrize(
+    ("last", "reward", "total", "end"),
+    [("stop", None, 0, "done"), ("stop", {}, 0, "done"), ("huge", -1, -3, "max_tokens")],
+)
+def test_no_reply_gets_an_environments_episode_dropped(play, last, reward, total, end):
+    spec, replies = {"environment": f"{EXAMPLES}:Awkward"}, ["</s>", "half</s>", f"{last}</s>"]
+    episode = play("supplied", replies, {"needs_reward": True}, spec=spec, reward=reward)
+    result = episode.result()
+    assert (result["error"], result["reward"], result["end"]) == (None, total, end)
+    assert episode.parents() == [None, 0, 1] and "half ?" in episode.contexts()[2]
+
+
+def test_the_time_that_programs_run_is_the_agents_own(play):
+    sleeps = tool_call("python", code="import time; time.sleep(0.7)")
+    spec, limits = {"tools": ["python"]}, {"timeout_s": 2}
+    result = play("supplied", [f"{sleeps * 5}</s>"], limits, spec=spec).result()
+    assert (result["error"], result["end"], len(result["turns"])) == (None, "timeout", 1)
 
 
 PROGRAM = """
@@ -291,9 +316,10 @@ def test_workers_that_die_or_freeze_cost_only_the_culprits_an_attempt(
         bystander = assign("blocks", until=str(tmp_path / "go"))
         wait_until(lambda: bystander.turns, "the first turn")
         culprits = [assign("kills_its_process", how=how) for how in ("exit", "freeze")]
-        for culprit, cause in zip(culprits, ("status 3", "did not answer for 3 s"), strict=True):
-            result = culprit.result()
-            assert result["retry"] and cause in result["error"]
+        died, froze = (culprit.result() for culprit in culprits)
+        assert died["retry"] and "status 3" in died["error"]
+        # As with a calculator that the policy asks for 9**9**9.
+        assert (froze["error"], froze["end"], len(froze["turns"])) == (None, "timeout", 1)
         (tmp_path / "go").touch()
         assert bystander.result()["error"] is None
         assert len(bystander.turns) == 1

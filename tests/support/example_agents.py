@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Literal
@@ -220,6 +221,24 @@ def add(a: int, b: int = 1, unit: Literal["m", "km"] = "m") -> int:
 
 async def gold(episode, json: bool) -> dict:
     return {"gold": episode.data["gold"], "share": 1 / json}
+
+
+def awkward(kind: str) -> object:
+    if kind == "exit":
+        sys.exit(2)
+    return {"half": ["\ud83d"], "bytes": b"\xff", "nul": "a\0b"}[kind]
+
+
+class Awkward:
+    """Shows text that is awkward to send, until it is told to stop."""
+
+    def reset(self, seed, data):
+        self.reward = data["reward"]
+        return ""
+
+    def step(self, text):
+        shown = "x" * 2**20 if text == "huge" else "half \ud83d"
+        return shown, self.reward, text == "stop"
 
 
 class Counter:

@@ -148,7 +148,8 @@ class Claims:
                 with self._workers.borrow(instead_of=worker) as worker:
                     return await self._play(assignment, worker)
             except WorkerDied as death:
-                if death.was_alone:
+                is_first_freeze = death.has_frozen and not (worker and worker.is_spare)
+                if death.was_alone and not is_first_freeze:
                     cause = str(death)[:8192]
                     return EpisodeResult(attempt=assignment.attempt, error=cause, retry=True)
 
@@ -159,11 +160,23 @@ class Claims:
         play = Play(assignment, self._model, self._generate, keep_reasoning=keep_reasoning)
         self.plays[play.key] = play
         try:
-            ended = await self._run_agent(play, worker)
+            ended = await self._run_agent_unless_frozen(play, worker)
             return None if play.is_lost else await play.result(ended)
         finally:
             del self.plays[play.key]
             play.close()
+
+    async def _run_agent_unless_frozen(self, play: Play, worker: Worker) -> Ended | None:
+        """An episode that freezes a spare worker, alone, has stalled. The policy can cause that,
+        as by asking a calculator for 9**9**9, so it counts as a timeout."""
+        try:
+            return await self._run_agent(play, worker)
+        except WorkerDied as death:
+            is_culprit = death.has_frozen and death.was_alone and worker.is_spare
+            if not (is_culprit and play.has_had_reply):
+                raise
+            play.expire()
+            return None
 
     async def _run_agent(self, play: Play, worker: Worker) -> Ended | None:
         assignment = play.assignment

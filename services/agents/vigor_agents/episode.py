@@ -6,7 +6,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from vigor_agents.connections import connection_to
 
@@ -48,7 +48,7 @@ class Episode:
         headers = {"authorization": f"Bearer {self.api_key}", "content-type": "application/json"}
         try:
             with connection_to(url) as connection:
-                connection.request("POST", url.path + path, to_json(body), headers)
+                connection.request("POST", url.path + path, _encoded(body), headers)
                 response = connection.getresponse()
                 content = response.read()
                 if response.status != 200:
@@ -62,5 +62,12 @@ class Episode:
             kind = EpisodeOver if error_body["code"] in _OVER else ValueError
             raise kind(error_body["message"])
         if response.status != 200:
-            raise ValueError(reply["detail"])
+            raise (EpisodeOver if response.status == 413 else ValueError)(reply["detail"])
         return reply
+
+
+def _encoded(body: dict[str, Any]) -> bytes:
+    try:
+        return to_json(body)
+    except PydanticSerializationError:  # This is slower, but can write half a surrogate pair.
+        return json.dumps(body).encode()

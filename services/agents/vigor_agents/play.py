@@ -1,6 +1,7 @@
 """One run of an agent, as the gateway sees it: its turns, its limits, and what they add up to."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -19,6 +20,7 @@ from vigor_agents.errors import Refusal
 from vigor_agents.upstream import Rejected
 from vigor_agents.workers.messages import Ended
 from vigor_proto.episodes import Assignment, EpisodeResult, TurnReply, TurnRequest
+from vigor_proto.limits import MAX_SEQUENCE_TOKENS
 from vigor_proto.rollout import EpisodeEnd
 
 Generate = Callable[[Assignment, TurnRequest], Awaitable[TurnReply]]
@@ -63,7 +65,7 @@ class Play:
         self.model = model
         self.must_stop = asyncio.Event()
         """Set when the agent is out of time, or its attempt cannot go on."""
-        self.clock = AgentClock(assignment.limits.timeout_s, self._expire)
+        self.clock = AgentClock(assignment.limits.timeout_s, self.expire)
         self.is_lost = False
         self.last_refusal: str | None = None
         self._generate = generate
@@ -82,6 +84,10 @@ class Play:
     @property
     def has_timed_out(self) -> bool:
         return self._end == "timeout"
+
+    @property
+    def has_had_reply(self) -> bool:
+        return self._last_reply is not None
 
     def call(self, request: ChatRequest, *, is_retry: bool, idempotency_key: str | None) -> Call:
         """Starts the request's turn, unless it repeats one. `reply` must follow.
@@ -177,10 +183,20 @@ class Play:
         _log.error("a turn failed", exc_info=error, extra={"episode": self.assignment.id})
         return self.fail(f"the agents service failed ({type(error).__name__}); see its log")
 
+    def expire(self) -> None:
+        self._end = "timeout"
+        self.must_stop.set()
+
+    def overflow(self) -> None:
+        """Notes a request that was too large to read."""
+        self._limit("max_tokens")
+
     def close(self) -> None:
         self.clock.stop()
         for call in self._calls:
             call.sampling.cancel()
+        # The clock refers back to this object, and the service seldom collects such cycles.
+        self._history, self._calls, self._samples, self._by_idempotency_key = History(), [], {}, {}
 
     def _context(self, request: ChatRequest) -> tuple[PastTurn | None, list[int]]:
         renderer = self.model.renderer
@@ -194,16 +210,19 @@ class Play:
             return None, renderer.root(request)
         if parent.reasoning_in_context and not self._keep_reasoning:
             whole = msgspec.structs.replace(request, messages=self._history.with_reasoning(request))
-            text = renderer.text(whole.messages, whole.tools, whole.template_options)
-            if not all(reasoning in text for reasoning in parent.reasoning_in_context):
-                return None, renderer.root(whole)
+            # A template may refuse to write what the policy did, such as an empty reply.
+            with contextlib.suppress(Refusal):
+                text = renderer.text(whole.messages, whole.tools, whole.template_options)
+                if not all(reasoning in text for reasoning in parent.reasoning_in_context):
+                    return None, renderer.root(whole)
         return parent, renderer.continuation(request, parent, added)
 
     def _admit(self, context_tokens: int) -> None:
         limits = self.assignment.limits
         if len(self._calls) >= limits.max_turns:
             raise self._limit("max_turns")
-        if self._tokens + context_tokens >= limits.max_tokens:
+        is_too_long = context_tokens > MAX_SEQUENCE_TOKENS
+        if is_too_long or self._tokens + context_tokens >= limits.max_tokens:
             raise self._limit("max_tokens")
         self._tokens += context_tokens
         self._is_at_limit = False
@@ -235,10 +254,6 @@ class Play:
         if not self.has_timed_out:
             self._end = end
         return Refusal(_LIMITS[end], end)
-
-    def _expire(self) -> None:
-        self._end = "timeout"
-        self.must_stop.set()
 
     def _why_no_reward(self, ended: Ended | None) -> str | None:
         if self._error:

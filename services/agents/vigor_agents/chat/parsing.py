@@ -14,6 +14,7 @@ from vigor_agents.chat.history import PastTurn
 from vigor_agents.chat.messages import ChatMessage, ChatReply, ChatRequest, ToolCall
 from vigor_agents.chat.rendering import TurnRenderer
 from vigor_agents.errors import Refusal
+from vigor_service.guards import nests_too_deep
 
 _PROBE_CALL = ToolCall("a1b2c3d4e", "zq7_lookup", {"city": "Oslo", "days": 3})
 _PROBE_TOOL = {
@@ -109,7 +110,9 @@ def _call(parsed: dict[str, Any], turn_id: str, number: int) -> ToolCall:
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise TypeError("not a tool call")
     # Python reads NaN and half a surrogate pair, which no reply can carry. This raises on them.
-    json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
+    written = json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
+    if nests_too_deep(written):
+        raise ValueError("too deep for a template to write")
     # The same in a replay, since templates may write it. Mistral's demands nine characters.
     call_id = hashlib.sha256(f"{turn_id}/{number}".encode()).hexdigest()[:9]
     return ToolCall(call_id, name, arguments)

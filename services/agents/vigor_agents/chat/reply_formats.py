@@ -6,6 +6,10 @@ These serve a tokenizer that brings no `response_template` of its own.
 from typing import Any
 
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+# A policy that repeats itself must not make a search quadratic, which would hold up all episodes.
+# `(*SKIP)` resumes a failed search after the spaces, or the unclosed parameter, that it has read.
+_OPENS_CALL = r"\s*+(*SKIP)<tool_call>"
+_PARAMETER = r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)(?:\n?</parameter>|\Z(*SKIP)(*FAIL))"
 
 
 def _format(**tool_calls: Any) -> dict[str, Any]:
@@ -24,24 +28,22 @@ WITHOUT_TOOLS = _format()
 WITH_TOOLS = [
     # Qwen 2.5 and 3, Hermes, SmolLM3 and Granite.
     _format(
-        open_pattern=r"\s*<tool_call>",
+        open_pattern=_OPENS_CALL,
         close_pattern=r"</tool_call>\s*",
         content="json",
         transform={"type": "function", "function": "{content}"},
     ),
     # Qwen 3.5, Qwen3-Coder and Nemotron 3.
     _format(
-        open_pattern=r"\s*<tool_call>\s*<function=(?P<name>[^<>\n]+)>",
+        open_pattern=_OPENS_CALL + r"\s*<function=(?P<name>[^<>\n]+)>",
         close_pattern=r"</function>\s*</tool_call>\s*",
         content="xml-inline",
-        content_args={
-            "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-        },
+        content_args={"tag_pattern": _PARAMETER},
         transform=_NAMED_CALL,
     ),
     # GLM 4.5 and later.
     _format(
-        open_pattern=r"\s*<tool_call>(?P<name>[\w.-]+)",
+        open_pattern=_OPENS_CALL + r"(?P<name>[\w.-]+)",
         close_pattern=r"</tool_call>\s*",
         content="xml-inline",
         content_args={

@@ -1,5 +1,7 @@
 """What the gateway needs of a chat protocol, and the parts that the protocols share."""
 
+import contextlib
+import json
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Protocol, TypeVar
 
@@ -36,8 +38,11 @@ def decoder(kind: type[T]) -> Callable[[bytes], T]:
 
     def checked(body: bytes) -> T:
         try:
-            return decode(body)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            with contextlib.suppress(msgspec.DecodeError):
+                return decode(body)
+            # Text that was cut inside a character holds half a surrogate pair. It becomes "?".
+            return decode(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise Refusal(f"the request is malformed: {error}") from None
 
     return checked

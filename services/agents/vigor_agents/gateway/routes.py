@@ -5,7 +5,9 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vigor_agents.errors import Refusal
 from vigor_agents.gateway.anthropic_messages import MessagesRequest
@@ -28,9 +30,7 @@ Handler = Callable[[Play, Request], Awaitable[Response]]
 def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> None:
     def route(method: str, handle: Handler, *paths: str) -> None:
         async def endpoint(request: Request) -> Response:
-            headers = request.headers
-            key = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
-            if (play := plays.get(key)) is None:
+            if (play := plays.get(_key(request.headers))) is None:
                 return _refused(Refusal("no running episode has this key", "episode_over", 401))
             try:
                 return await handle(play, request)
@@ -49,6 +49,7 @@ def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> 
         code = _read_python(await request.body()).code
         return PatientResponse(run_python(play, verifiers, code), late_error=_late_error)
 
+    app.add_middleware(_NoteOverflows, plays=plays)
     app.add_exception_handler(Refusal, lambda _, refusal: _refused(refusal))
     route("POST", _chat(decoder(ChatCompletion)), "/v1/chat/completions")
     route("POST", _chat(decoder(ResponsesRequest)), "/v1/responses")
@@ -57,6 +58,27 @@ def add_routes(app: FastAPI, plays: Mapping[str, Play], verifiers: Upstream) -> 
     route("POST", python, "/v1/python")
     route("GET", _models, "/v1/models")
     route("POST", _other_protocol, "/v1/completions")
+
+
+class _NoteOverflows:
+    """A body over the limit reaches no route, yet must count as its episode's `max_tokens`."""
+
+    def __init__(self, app: ASGIApp, plays: Mapping[str, Play]) -> None:
+        self._app, self._plays = app, plays
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def note_and_send(message: Message) -> None:
+            if message.get("status") == 413 and (
+                play := self._plays.get(_key(Headers(scope=scope)))
+            ):
+                play.overflow()
+            await send(message)
+
+        await self._app(scope, receive, note_and_send)
+
+
+def _key(headers: Headers) -> str:
+    return headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
 
 
 def _chat(read: Callable[[bytes], Exchange]) -> Handler:

@@ -32,11 +32,12 @@ class EnvironmentLoop:
                     raise VigorError(f"the environment {source} has no method `{method}`")
 
     def __call__(self, episode: Episode) -> Reward | None:
-        """The sum of the steps' rewards. None, if no step gave one, leaves it to the row's task."""
+        """The sum of the steps' rewards. If no step gave one, the row's task grades, if it can."""
         with contextlib.closing(asyncio.Runner()) as runner:
             environment = self._make()
             try:
-                return _total(_play(runner, environment, episode))
+                total = _total(_play(runner, environment, episode))
+                return 0.0 if total is None and episode.needs_reward else total
             finally:
                 if hasattr(environment, "close"):
                     call(runner, environment.close)
@@ -87,7 +88,7 @@ def _total(rewards: list[Any]) -> Reward | None:
             parts.update({name: _number(value) for name, value in reward.items()})
         elif _number(reward):
             raise VigorError("some steps gave a number as their reward, and others a dict of parts")
-    return dict(parts)
+    return dict(parts) or 0.0
 
 
 def _number(reward: Any) -> float:

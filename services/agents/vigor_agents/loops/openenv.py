@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import json
 import random
-import re
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from vigor_proto.errors import VigorError
 
 _CONNECT_S = 30
 _LONGEST_PAUSE_S = 2.0
-_JSON_OBJECT = re.compile(r"\{.*\}", re.DOTALL)
+# Far above any context, so that a long observation is an overflow and not an outage.
+_LARGEST_MESSAGE_BYTES = 256 * 2**20
 
 
 class OpenEnvSession:
@@ -40,10 +41,10 @@ class OpenEnvSession:
         return f"{shown}\n\nReply with a JSON object that fits this schema: {json.dumps(wanted)}"
 
     async def step(self, text: str) -> tuple[str, Any, bool]:
-        found = _JSON_OBJECT.search(text)
+        found = text[max(text.find("{"), 0) : text.rfind("}") + 1]
         try:
-            action = {self._field: text} if self._field else json.loads(found[0] if found else "")
-        except (ValueError, RecursionError):
+            action = {self._field: text} if self._field else msgspec.json.decode(found)
+        except (msgspec.DecodeError, RecursionError):
             return "error: the reply holds no JSON object", 0, False
         kind, data = await self._ask("step", action)
         if kind == "observation":
@@ -62,7 +63,9 @@ class OpenEnvSession:
         assert self._http is not None
         pause = 0.05
         while True:
-            self._socket = await self._http.ws_connect(f"{self._root}/ws", heartbeat=_CONNECT_S)
+            self._socket = await self._http.ws_connect(
+                f"{self._root}/ws", heartbeat=_CONNECT_S, max_msg_size=_LARGEST_MESSAGE_BYTES
+            )
             self._receive_next()
             kind, data = await self._ask("reset", arguments)
             if kind == "observation":

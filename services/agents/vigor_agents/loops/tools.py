@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from vigor_agents.episode import Episode, EpisodeOver
 from vigor_agents.errors import is_outage
@@ -62,24 +62,31 @@ class Tool:
     def run(self, runner: asyncio.Runner, episode: Episode, arguments: str) -> str:
         """The model's own mistakes go back to it as text. An outage does not."""
         try:
-            checked = self._arguments.model_validate_json(arguments)
-        except ValidationError as error:
-            return f"error: {describe_faults(field_faults(error.errors()))}"
-        given = {name[:-1]: value for name, value in checked}
-        if self._wants_episode:
-            given["episode"] = episode
-        try:
-            returned = call(runner, self._function, **given)
+            return self._run(runner, episode, arguments)
         except EpisodeOver:
             raise
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if is_outage(error):
                 raise
             if type(error) not in self._shown_errors:
                 self._shown_errors.add(type(error))
                 print(f"the tool {self.name} raised {users_traceback(error)}", file=sys.stderr)
             return f"error: {type(error).__name__}: {error}"
-        return returned if isinstance(returned, str) else to_json(returned, fallback=str).decode()
+
+    def _run(self, runner: asyncio.Runner, episode: Episode, arguments: str) -> str:
+        try:
+            checked = self._arguments.model_validate_json(arguments)
+        except ValidationError as error:
+            return f"error: {describe_faults(field_faults(error.errors()))}"
+        given = {name[:-1]: value for name, value in checked}
+        if self._wants_episode:
+            given["episode"] = episode
+        if isinstance(returned := call(runner, self._function, **given), str):
+            return returned
+        try:
+            return to_json(returned, fallback=str).decode()
+        except PydanticSerializationError:  # As for bytes that are not text.
+            return repr(returned)
 
 
 class ToolLoop:

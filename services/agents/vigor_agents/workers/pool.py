@@ -32,10 +32,11 @@ _decode = msgspec.json.Decoder(FromWorker).decode
 
 
 class WorkerDied(VigorError):
-    def __init__(self, cause: str, *, was_alone: bool) -> None:
+    def __init__(self, cause: str, *, was_alone: bool, has_frozen: bool = False) -> None:
         super().__init__(f"the agent's process {cause}")
         self.was_alone = was_alone
         """It ran no other episode, so this one is to blame."""
+        self.has_frozen = has_frozen
 
 
 class Worker:
@@ -55,6 +56,7 @@ class Worker:
         """Episodes that were told to stop, and have not."""
         self._loaded = asyncio.Event()
         self._heard_at = 0.0
+        self._has_frozen = False
         self._death: WorkerDied | None = None
         self._life = asyncio.create_task(self._live(permits))
 
@@ -133,6 +135,7 @@ class Worker:
             except ConnectionError:
                 return None
             except TimeoutError:
+                self._has_frozen = self._loaded.is_set()
                 return f"did not answer for {patience_s:g} s"
             if not line.endswith(b"\n"):
                 return None
@@ -162,7 +165,7 @@ class Worker:
 
     def _died(self, cause: str) -> None:
         if self._death is None:
-            self._death = WorkerDied(cause, was_alone=self.users <= 1)
+            self._death = WorkerDied(cause, was_alone=self.users <= 1, has_frozen=self._has_frozen)
             self._loaded.set()
             for waiting in self._running.values():
                 if not waiting.done():
