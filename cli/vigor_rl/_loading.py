@@ -16,6 +16,7 @@ from vigor_service.user_code import users_traceback
 
 PRIVATE_FOLDER = "VIGOR_PRIVATE_FOLDER"
 """Names the temporary folder of one call. A pickle may hold keys, so no run folder gets one."""
+FAILURE_FILE = "loading-failure"
 
 
 def load(kind: str, name: str) -> Any:
@@ -47,11 +48,10 @@ def _functions(kind: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for kind in sys.argv[1:]:
-        try:
+    try:
+        for kind in sys.argv[1:]:
             _functions(kind)
-        except BaseException as error:
-            print(f"the {kind} cannot be loaded in a worker process: {users_traceback(error)}")
-            sys.stdout.flush()
-            os._exit(1)
+    except BaseException as error:
+        cause = f"the {kind} cannot be loaded in a worker process: {users_traceback(error)}"
+        Path(os.environ[PRIVATE_FOLDER], FAILURE_FILE).write_bytes(cause.encode(errors="replace"))
     os._exit(0)  # Without waiting for the threads that an import started.

@@ -26,7 +26,7 @@ from vigor_client import Client
 from vigor_proto import PolicyUpdate, VigorError
 from vigor_proto.rewards import CORRECT
 from vigor_rl._functions import FILE_PREFIX
-from vigor_rl._loading import PRIVATE_FOLDER
+from vigor_rl._loading import FAILURE_FILE, PRIVATE_FOLDER
 from vigor_rl._process import CONFIG_FILE, READY_FILE
 from vigor_trainer.config import Config, load_config
 from vigor_trainer.connection import wait_for_engines
@@ -91,11 +91,13 @@ def _try_loading_functions(private: Path) -> None:
         return
     with closing(ChildProcesses()) as children:
         command = [sys.executable, "-m", "vigor_rl._loading", *kinds]
-        child = children.start("check of the functions", command, {}, private / "loading.log")
+        child = children.start("process that loads the functions", command, {})
         # One that is slow to load is left to the services, which have their own limits.
         with suppress(subprocess.TimeoutExpired):
             if child.process.wait(_READY_S):
                 raise VigorError(child.exit_message())
+    if (failure := private / FAILURE_FILE).exists():
+        raise VigorError(failure.read_text("utf-8"))
 
 
 def _serve(private: Path, logs: str) -> int:

@@ -83,16 +83,18 @@ def test_a_notebook_is_interrupted_and_a_new_kernel_goes_on(opening, tmp_path):
     assert "KeyboardInterrupt" in shown
     saved = int(re.search(r"Step (\d+) is saved in .*same call to resume", shown)[1])
 
-    cell = cell.replace('steps": 3', f'steps": {saved + 1}')
+    cell = cell.replace('steps": 3', f'steps": {saved + 1}').replace(".lower()", ".casefold()")
     with contextlib.closing(Notebook(tmp_path)) as notebook:
-        shown = notebook.run(f"# The same functions, on other lines.\n{cell}")
-        assert f"after step {saved}" in shown and "function" not in shown
+        shown = notebook.run(f"# One function is edited, and the other has only moved.\n{cell}")
+        assert f"after step {saved}" in shown
+        assert re.findall(r"reward function \S+:(\w+) has changed", shown) == ["word"]
         assert "has finished" in notebook.run(cell)
-        steps = [line["step"] for line in json.loads(notebook.run(PRINT_METRICS))]
-        assert steps == list(range(1, saved + 2))
+        steps = notebook.run('print([line["step"] for line in run.metrics])')
+        assert json.loads(steps) == list(range(1, saved + 2))
         assert "brevity or a value that it uses has changed" in notebook.run(
             cell.replace("/ 100", "/ 50")
         )
+        assert "another config: data.train" in notebook.run(cell.replace("grass", "moss"))
         assert not notebook.processes()
     run = vigor_rl.Run(tmp_path / "run")
     assert list(run.model_dir.glob("*.safetensors")) and run.report.is_file()
@@ -101,7 +103,6 @@ def test_a_notebook_is_interrupted_and_a_new_kernel_goes_on(opening, tmp_path):
     assert run.metrics[-1]["reward"] == pytest.approx(parts["word"] + 0.1 * parts["brevity"])
 
 
-PRINT_METRICS = "import json; print(json.dumps(run.metrics))"
 FAILING = """
 import os, signal, psutil
 print("the script begins")
@@ -168,6 +169,20 @@ def test_the_manuals_calls_pass_a_runs_checks_and_its_model_is_served(
     assert [each.reward for each in poems.rollouts] == [-len(r.text) / 100 for r in poems.rollouts]
     assert set(psutil.Process().children()) == before and not clients[0].logs.exists()
     wait_until_gone(names["processes"])
+
+
+class Licensed:
+    def __call__(self, prompt, completions, data): ...
+
+    def __reduce__(self):
+        return int, ("no licence",)
+
+
+def test_a_function_that_cannot_be_loaded_starts_no_service(tmp_path):
+    config = {"model": "a/b", "data": [{"prompt": "?"}], "run.dir": tmp_path}
+    with pytest.raises(vigor_rl.VigorError, match=r"rewards cannot be loaded.*no licence"):
+        vigor_rl.train(config, {"correct": Licensed()})
+    assert not (tmp_path / "logs").exists()
 
 
 KILLED = """
