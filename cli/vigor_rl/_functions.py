@@ -18,12 +18,12 @@ from typing import Any
 from vigor_proto import VigorError
 from vigor_proto.errors import first_line
 from vigor_rl._fingerprint import Fingerprinter, Unpicklable
+from vigor_rl._loading import FILE_PREFIX
 from vigor_rl._pickling import FunctionPickler, sending_unimportable_modules
 from vigor_rl._sections import GivenFile, name_of, subsection
 from vigor_trainer.config.loading import Table
 from vigor_trainer.store.files import writing
 
-FILE_PREFIX = "given_"
 _LOADER = '''\
 """Stands for a function that was given in Python. Its fingerprint is {fingerprint}."""
 

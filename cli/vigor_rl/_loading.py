@@ -16,6 +16,8 @@ from vigor_service.user_code import users_traceback
 
 PRIVATE_FOLDER = "VIGOR_PRIVATE_FOLDER"
 """Names the temporary folder of one call. A pickle may hold keys, so no run folder gets one."""
+FILE_PREFIX = "given_"
+"""Begins the name of each file that stands for a function."""
 FAILURE_FILE = "loading-failure"
 
 

@@ -6,6 +6,7 @@ It sends what the script or the notebook defines by value, and what a module def
 import contextlib
 import functools
 import marshal
+import os
 import random
 import sys
 import sysconfig
@@ -32,6 +33,8 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             # cloudpickle would drop the file's name, and a traceback would then show no source.
             return marshal.loads, (marshal.dumps(value),)
+        if value is os.environ:
+            return getattr, (os, "environ")
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
         if type(value) is _CACHED_FUNCTION and not _is_importable(value):

@@ -25,8 +25,7 @@ from vigor_cli.stack.processes import ChildProcesses
 from vigor_client import Client
 from vigor_proto import PolicyUpdate, VigorError
 from vigor_proto.rewards import CORRECT
-from vigor_rl._functions import FILE_PREFIX
-from vigor_rl._loading import FAILURE_FILE, PRIVATE_FOLDER
+from vigor_rl._loading import FAILURE_FILE, FILE_PREFIX, PRIVATE_FOLDER
 from vigor_rl._process import CONFIG_FILE, READY_FILE
 from vigor_trainer.config import Config, load_config
 from vigor_trainer.connection import wait_for_engines

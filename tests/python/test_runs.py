@@ -94,7 +94,7 @@ def test_a_notebook_is_interrupted_and_a_new_kernel_goes_on(opening, tmp_path):
         assert "brevity or a value that it uses has changed" in notebook.run(
             cell.replace("/ 100", "/ 50")
         )
-        assert "another config: data.train" in notebook.run(cell.replace("grass", "moss"))
+        assert "another config: data.train" in notebook.run(cell.replace("Grass", "Moss"))
         assert not notebook.processes()
     run = vigor_rl.Run(tmp_path / "run")
     assert list(run.model_dir.glob("*.safetensors")) and run.report.is_file()
@@ -112,7 +112,8 @@ def broken(prompt, completions, data):
     return data["missing"]
 before = state()
 try:
-    vigor_rl.train(config | changes | {"agent.workers": 1}, {"broken": broken}, Guess)
+    changes["agent"] = {"workers": 1, "max_turns": 2}
+    vigor_rl.train(config | changes, {"broken": broken}, Parity)
 finally:
     assert state() == before and not psutil.Process().children()
 """
