@@ -38,6 +38,7 @@ def train(
     A failure raises `VigorError`. An interrupt saves the last finished step first.
     """
     _require("train", "cloudpickle", "tomli_w", "torch", "transformers")
+    print("preparing the run", flush=True)  # The imports take a second or two.
     from vigor_rl._training import run_training
 
     return run_training(config, rewards, agent)

@@ -105,6 +105,7 @@ def _serve(private: Path, logs: str) -> int:
         check_model(config.model.name)
     check_agent_files(config)
     _try_loading_functions(private)
+    print(f"starting the services, which log to {logs}", file=sys.stderr)
     config.trainer.processes = 0  # No GPU is kept from the engines.
     with local_stack(config, Path(logs)) as stack:
         ready = Future[None]()

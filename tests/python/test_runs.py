@@ -166,8 +166,10 @@ def test_the_manuals_calls_pass_a_runs_checks_and_its_model_is_served(
 
     monkeypatch.setattr(vigor_rl, "serve", serve_from_a_thread_that_ends)
     exec(SERVE.replace("run.model_dir", repr(str(tiny_model))), names)
-    _, poems = names["result"].groups
-    assert [each.reward for each in poems.rollouts] == [-len(r.text) / 100 for r in poems.rollouts]
+    _, custom = names["result"].groups
+    assert [each.reward for each in custom.rollouts] == [
+        -len(r.text) / 100 for r in custom.rollouts
+    ]
     assert set(psutil.Process().children()) == before and not clients[0].logs.exists()
     wait_until_gone(names["processes"])
 

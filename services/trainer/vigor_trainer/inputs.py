@@ -76,7 +76,10 @@ def check_data(config: Config, training: bool = True) -> None:
             if has_usable and time.monotonic() > deadline:
                 break
         if not has_usable:
-            hint = ". Rows with no answer need a function or a rubric in [rewards.correct]"
+            hint = (
+                ". Rows with no answer need a function or a rubric in [rewards.correct], or "
+                'task = { type = "none" } in [data]'
+            )
             is_hinted = config.rewards or (config.agent and config.agent.tools)
             raise VigorError(f"{reader.nothing_usable()}{hint if is_hinted else ''}")
 
