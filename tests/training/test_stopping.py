@@ -14,6 +14,7 @@ import pytest
 from tests.support.commands import running, vigor, wait_for_step, wait_until_gone
 from tests.support.processes import VIGOR, free_port
 from tests.support.training import largest_difference, prompt_ids, steps
+from tests.support.written_runs import shown_run
 from vigor_client import AllocatorError, Client
 from vigor_proto import VigorError
 from vigor_trainer.evaluation import Evaluator
@@ -64,13 +65,14 @@ def stalling(engine):
 def assert_equal_runs(one, other):
     def figures(run):
         varying = ("time", "step_s", "discarded_rollouts", "peak_memory_gb")
-        varying += ("tokens_per_s", "engines_busy_s")
+        varying += ("tokens_per_s", "engines_busy_s", "settings")
         return [{k: v for k, v in line.items() if k not in varying} for line in run.metrics.read()]
 
     assert largest_difference(one, other) == 0
     assert figures(one) == figures(other)
     assert one.history.path.read_bytes() == other.history.path.read_bytes()
     assert one.samples.path.read_bytes() == other.samples.path.read_bytes()
+    assert one.failures.read() == other.failures.read()
 
 
 def assert_stopped_at_its_last_step(run, output):
@@ -158,6 +160,8 @@ def test_a_run_that_loses_its_allocator_keeps_its_finished_steps(experiment, ser
         with pytest.raises(AllocatorError, match="cannot reach"):
             experiment.train("run", RARELY)
     assert assert_stopped_at_its_last_step(experiment.folder("run"), capsys.readouterr().out) == 3
+    shown = shown_run(experiment.folder("run"))
+    assert (shown["state"], shown["step"]) == ("stopped", 3) and "cannot reach" in shown["error"]
     assert_equal_runs(experiment.train("run", RARELY), experiment.train("calm", RARELY))
 
 

@@ -39,15 +39,15 @@ def encoded(value: Any) -> Encoded:
 
 
 def write_page(
-    path: Path, title: str, scripts: Sequence[str], data: Any, may_reread: bool = False
+    path: Path, title: str, scripts: Sequence[str], data: Any, is_followed: bool = False
 ) -> None:
-    """`scripts` are files of `web/`. With `may_reread`, the page may load its own file again."""
+    """`scripts` are files of `web/`. A followed page is the trainer's, and rereads itself."""
     style, guard = _joined(_STYLES), _joined(("reread.js",))
     script = _joined((*_SHARED_SCRIPTS, *scripts))
     policy = (
         f"default-src 'none'; script-src {_hash(guard)} {_hash(script)}; "
         f"style-src {_hash(style)}; img-src data:; base-uri 'none'; form-action 'none'; "
-        "require-trusted-types-for 'script'" + "; frame-src 'self' file:" * may_reread
+        "require-trusted-types-for 'script'" + "; frame-src 'self' file:" * is_followed
     )
     head = f"""" data-written="{time.time_ns()}">
 <head>
@@ -62,7 +62,7 @@ def write_page(
 <body>
 <noscript>This page needs scripts. Open it in a browser, or in Jupyter press Trust HTML.</noscript>
 <script type="application/json" id="data">"""
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path, writer=".followed" * is_followed) as draft, draft.open("wb") as file:
         file.write(_START + _now() + head.encode(errors="replace"))
         file.writelines(_pieces(data))
         file.write(f"</script>\n<script>{script}</script>\n</body>\n</html>\n".encode())

@@ -103,4 +103,4 @@ def write_runs(runs: list[dict[str, Any]], output: Path, by_trainer: bool = Fals
     """A page that the trainer keeps current looks for its newer versions, until the run is done."""
     follows = by_trainer and runs[0]["state"] != "done"
     title = ", ".join(run["name"] for run in runs)
-    write_page(output, title, _SCRIPTS, {"runs": runs, "follows": follows}, may_reread=follows)
+    write_page(output, title, _SCRIPTS, {"runs": runs, "follows": follows}, is_followed=follows)

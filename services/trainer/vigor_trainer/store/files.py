@@ -27,15 +27,20 @@ def draft_of(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes `path`'s place once it is whole."""
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """A file to write, which takes `path`'s place once it is whole.
+
+    Writers that may meet at one path give different names, so that they share no draft.
+    """
+    draft = draft_of(path.with_name(path.name + writer))
     with writing(path):
         try:
-            yield (draft := draft_of(path))
+            yield draft
             _flush(draft)
             draft.replace(path)
-        finally:
-            draft_of(path).unlink(missing_ok=True)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
 
 
 def replace_text(path: Path, text: str) -> None:
