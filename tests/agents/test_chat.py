@@ -186,8 +186,9 @@ async def test_reasoning_stays_in_the_context_unless_the_template_is_to_decide(k
 
 async def test_a_reply_that_the_template_cannot_write_again_is_appended_to():
     chat = Chat(family("mistral_medium_3_5"), keep_reasoning=False)
-    empty = await chat.ask("<think>Hm.</think></s>", [HI])
-    await chat.ask("b</s>", [HI, empty, GO])
+    messages = [HI, await chat.ask("<think>Hm.</think>a</s>", [HI]), GO]
+    empty = await chat.ask("</s>", messages)
+    await chat.ask("b</s>", [*messages, empty, GO])
     assert not chat.is_root
 
 
