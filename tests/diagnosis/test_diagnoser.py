@@ -278,6 +278,11 @@ def test_figures_that_are_missing_are_passed_over():
     assert diagnose(config(), [{"step": 0} | scored(0.3), *lines]) == []
 
 
+def test_a_null_is_read_as_a_key_that_the_line_lacks():
+    nulls = dict.fromkeys(("ends", "unanswered", "reward_deviation", "eval"))
+    assert current([line | nulls for line in provoking("cut_off")])[0].name == "cut_off"
+
+
 def test_what_is_kept_does_not_grow_with_the_run():
     diagnoser, sizes = Diagnoser(config()), []
     (line,) = provoking("cut_off")

@@ -3,6 +3,7 @@
 import json
 import struct
 
+import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.written_runs import WrittenRun, chat, group, rollout, sums
@@ -39,7 +40,7 @@ def test_every_step_has_its_metrics_and_ever_fewer_have_a_table(tmp_path, monkey
     run = WrittenRun(tmp_path / "run", logging={"wandb_project": "sums"})
     # Golds of three types, and a part that only one rollout has.
     odd = group("odd", chat("?"), [rollout(0, "<b>", True, rewards={"style": 0.5})])
-    with wandb_sink.wandb_sink(run.config, run.record) as log:
+    with wandb_sink.wandb_sink(run.config, run.record, pytest.fail) as log:
         log({"step": 0, "eval_reward": 0.25})
         for step in range(1, 7):
             log(run.add_step([sums(step, [2 * step, None]), (odd, [1]), (sums(9, [0])[0], 18)]))

@@ -70,6 +70,8 @@ class Diagnoser:
             self.add_scores(line)
 
     def add_step(self, line: Line) -> None:
+        # A data frame saves a key that a line lacked as null.
+        line = {key: value for key, value in line.items() if value is not None}
         if not (line.get("generated_rollouts") and is_number(line.get("reward"))):
             return
         if self._step is not None and line.get("settings") != self._settings:

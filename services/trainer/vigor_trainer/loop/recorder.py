@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from vigor_proto import Group
 from vigor_trainer.display import Display
 from vigor_trainer.loop.advice import Adviser
 from vigor_trainer.loop.metrics import Line, history_line
 from vigor_trainer.loop.results import StepResults
+from vigor_trainer.loop.side_work import only_warning
 from vigor_trainer.loop.sinks import Sink
 from vigor_trainer.report.live import LiveReport
 from vigor_trainer.sample_log.keeper import SampleKeeper
@@ -28,6 +31,10 @@ class Recorder:
     _unpublished: deque[Line] = field(default_factory=deque)
     """Weights & Biases takes each step once and in order, so the sinks wait for a step's scores."""
     _awaiting_scores: set[int] = field(default_factory=set)
+
+    def add_group(self, group: Group, gold: Any, source: str) -> None:
+        with only_warning("samples.jsonl is missing a group", self.display.warn):
+            self.samples.add(group, gold, source)
 
     def record(
         self, line: Line, results: StepResults, progress: float, awaits_evaluation: bool

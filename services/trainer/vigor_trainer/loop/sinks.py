@@ -1,6 +1,7 @@
 """Where metrics go beside `metrics.jsonl`: TensorBoard, Weights & Biases and Prometheus."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import prometheus_client as prometheus
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
 from vigor_trainer.loop.metrics import Line
+from vigor_trainer.loop.side_work import Warn, only_warning
 from vigor_trainer.loop.wandb_sink import wandb_sink
 from vigor_trainer.store.folder import RunRecord
 from vigor_trainer.store.step_log import numbers_in
@@ -28,20 +30,35 @@ _GAUGES = {
 
 
 @contextlib.contextmanager
-def open_sinks(config: Config, record: RunRecord, step: int) -> Iterator[list[Sink]]:
+def open_sinks(config: Config, record: RunRecord, step: int, warn: Warn) -> Iterator[list[Sink]]:
     """`step` is the last one that a checkpoint holds."""
-    chosen = config.logging
+    chosen, sinks = config.logging, {}
+    if chosen.metrics_port:
+        sinks["Prometheus"] = _prometheus(chosen.metrics_host, chosen.metrics_port, step)
+    if chosen.tensorboard:
+        sinks["TensorBoard"] = _tensorboard(config, step)
+    if chosen.wandb_project:
+        sinks["W&B"] = wandb_sink(config, record, warn)
     with contextlib.ExitStack() as stack:
-        sinks = []
-        if chosen.metrics_port:
-            sinks.append(
-                stack.enter_context(_prometheus(chosen.metrics_host, chosen.metrics_port, step))
-            )
-        if chosen.tensorboard:
-            sinks.append(stack.enter_context(_tensorboard(config, step)))
-        if chosen.wandb_project:
-            sinks.append(stack.enter_context(wandb_sink(config, record)))
-        yield sinks
+        yield [stack.enter_context(_guarded(name, sink, warn)) for name, sink in sinks.items()]
+
+
+@contextlib.contextmanager
+def _guarded(
+    name: str, sink: contextlib.AbstractContextManager[Sink], warn: Warn
+) -> Iterator[Sink]:
+    """A sink that cannot be opened refuses the launch. After that, its errors are warnings."""
+    send, consequence = sink.__enter__(), f"{name} is missing metrics"
+
+    def log(line: Line) -> None:
+        with only_warning(consequence, warn):
+            send(line)
+
+    try:
+        yield log
+    finally:
+        with only_warning(consequence, warn):
+            sink.__exit__(*sys.exc_info())
 
 
 @contextlib.contextmanager

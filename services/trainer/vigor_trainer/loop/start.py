@@ -115,7 +115,7 @@ def _assemble(
     position = _restore_position(folder, builder, display)
     length = RunLength.of(config, len(dataset.examples))
     report = stack.enter_context(LiveReport(folder, position.step, length.steps, display.warn))
-    sinks = stack.enter_context(open_sinks(config, record, position.step))
+    sinks = stack.enter_context(open_sinks(config, record, position.step, display.warn))
     client = stack.enter_context(patient_client(config, urls, display.warn))
     display.doing("waiting for the allocator")
     wait_for_allocator(config, urls)

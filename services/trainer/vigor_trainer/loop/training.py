@@ -187,7 +187,7 @@ class Training:
             self._record_scores()
             results.add(group)
             gold = gold_of(prompts[group.prompt_id].task)
-            self.recorder.samples.add(group, gold, self.builder.source_of(group.prompt_id))
+            self.recorder.add_group(group, gold, self.builder.source_of(group.prompt_id))
             self.display.doing(f"step {step}: {len(results)} of {len(prompts)} groups are in")
             temperature = prompts[group.prompt_id].temperature or batch.sampling.temperature
             with self.checkpointer.reading_weights(), clock("train"):

@@ -3,20 +3,26 @@
 import contextlib
 import itertools
 import json
+import queue
+import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
+from vigor_trainer.loop.side_work import Warn, only_warning
 from vigor_trainer.sample_log.conversation import question_in
 from vigor_trainer.sample_log.shortening import shortened
 from vigor_trainer.store.folder import RunFolder, RunRecord
-from vigor_trainer.store.step_log import Line, numbers_in
+from vigor_trainer.store.step_log import Line, StepLog, numbers_in
 
 # W&B stores each logged table as a version of an artifact. Its incremental tables keep all their
 # rows in memory, and list every earlier increment in each new one. So a table holds one step, and
 # is sent only once the run has grown by this factor, which makes about 130 tables in 5,000 steps.
 _GROWTH = 1.05
+_MOST_WAITING = 4096
+_LAST_SEND_S = 120
 _MOST_ROWS = 512
 _CHARACTERS = 500_000
 _COLUMNS = (
@@ -26,7 +32,7 @@ _COLUMNS = (
 
 
 @contextlib.contextmanager
-def wandb_sink(config: Config, record: RunRecord) -> Iterator[Callable[[Line], None]]:
+def wandb_sink(config: Config, record: RunRecord, warn: Warn) -> Iterator[Callable[[Line], None]]:
     import wandb
 
     services = ("engine", "allocator", "verifier")
@@ -41,27 +47,46 @@ def wandb_sink(config: Config, record: RunRecord) -> Iterator[Callable[[Line], N
         )
     except wandb.Error as error:
         raise VigorError(f"logging.wandb_project: {error}") from None
-    samples = RunFolder(config.run.dir).samples
-    step = tabled_step = 0
-
-    def table() -> dict[str, Any]:
-        columns, rows = _table(list(itertools.islice(samples.of_step(step), _MOST_ROWS)))
-        return {"samples": wandb.Table(columns=columns, data=rows)} if rows else {}
+    # Logging a table asks W&B's server about its artifact, which no step may wait for.
+    lines: queue.Queue[Line | None] = queue.Queue()
+    arguments = (run, RunFolder(config.run.dir).samples, lines, warn)
+    sender = threading.Thread(target=_send_all, args=arguments, name="wandb", daemon=True)
 
     def log(line: Line) -> None:
-        nonlocal step, tabled_step
-        step, values = line["step"], dict[str, Any](numbers_in(line))
-        if step >= tabled_step * _GROWTH:
-            tabled_step, values = step, values | table()
-        run.log(values, step=step, commit=True)
+        if lines.qsize() >= _MOST_WAITING:
+            raise VigorError(f"{_MOST_WAITING:,} steps are waiting to be sent")
+        lines.put(numbers_in(line))
 
     with run:
+        sender.start()
         try:
             yield log
         finally:
-            # A step takes no more values once it is logged, but the workspace shows the summary.
-            if step > tabled_step:
-                run.summary.update(table())
+            lines.put(None)
+            sender.join(_LAST_SEND_S)
+            if sender.is_alive():
+                warn(f"W&B is missing metrics: it did not take them within {_LAST_SEND_S} s")
+
+
+def _send_all(run: Any, samples: StepLog, lines: "queue.Queue[Line | None]", warn: Warn) -> None:
+    import wandb
+
+    def send_table(send: Callable[[dict[str, Any]], object]) -> None:
+        with only_warning("W&B is missing a table of samples", warn):
+            columns, rows = _table(list(itertools.islice(samples.of_step(step), _MOST_ROWS)))
+            if rows:
+                send({"samples": wandb.Table(columns=columns, data=rows)})
+
+    step = tabled_step = 0
+    while line := lines.get():
+        if (step := line["step"]) >= tabled_step * _GROWTH:
+            tabled_step = step
+            send_table(partial(run.log, step=step, commit=False))
+        with only_warning("W&B is missing metrics", warn):
+            run.log(line, step=step, commit=True)
+    # A step takes no more values once it is logged, but the workspace shows the summary.
+    if step > tabled_step:
+        send_table(lambda table: run.summary.update(table))
 
 
 def _table(lines: list[Line]) -> tuple[list[str], list[list[Any]]]:

@@ -1,5 +1,6 @@
 """What the page shows of the lines of `metrics.jsonl`: curves, totals and diagnoses."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -36,7 +37,8 @@ class RunMetrics:
     def add(self, line: Line, outcomes: Mapping[str, int]) -> None:
         """`outcomes` counts the step's rollouts by the kind of their group."""
         self.step = line["step"]
-        self._diagnoser.add(line)
+        with contextlib.suppress(Exception):  # The trainer warns of it, and the curves go on.
+            self._diagnoser.add(line)
         numbers = numbers_in(line | {"outcomes": outcomes})
         values = {name: value for name, value in numbers.items() if math.isfinite(value)}
         self._totals.update({k: v for k, v in values.items() if k.startswith(_TOTALS)})
