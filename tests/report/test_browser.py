@@ -1,7 +1,11 @@
 """The report as a reader meets it, in a real browser."""
 
+import contextlib
 import math
+import threading
 import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
@@ -254,3 +258,34 @@ def test_a_killed_run_is_told_from_a_long_step_by_its_heartbeat(visit, tmp_path,
     renew_heartbeat(run.folder.report)
     expect(page.locator(".state")).to_have_text("Live")
     expect(page.locator(".banner")).to_be_hidden()
+
+
+@contextlib.contextmanager
+def served(folder):
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_a_served_page_gives_its_data_only_to_its_own_origin(page_and_log, tmp_path):
+    page, log = page_and_log
+    write_report([written(tmp_path / "run", steps=1).folder.path], tmp_path / "report.html")
+    add_frame = """(src) => new Promise((onload) => {
+        window.heard = [];
+        onmessage = (event) => heard.push(event.data);
+        const frame = document.createElement("iframe");
+        document.body.append(Object.assign(frame, { src, name: "reread 0", onload }));
+    }).then(() => null)"""
+    with served(tmp_path) as own, served(tmp_path) as other:
+        for origin, answers in ((own, 1), (other, 0)):
+            page.goto(origin)
+            page.evaluate(add_frame, f"{own}/report.html")
+            page.frames[1].evaluate("parent.postMessage('last', '*')")
+            page.wait_for_function("heard.includes('last')")
+            assert page.evaluate("heard.length") == answers + 1
+    page.goto("about:blank")
+    log.clear()

@@ -167,6 +167,18 @@ def test_the_trainer_beats_between_steps_and_says_why_it_stopped(run, monkeypatc
     assert (shown["state"], shown["error"]) == ("stopped", "the engine died")
 
 
+def test_the_page_has_no_credentials_that_an_error_or_an_old_folder_holds(run):
+    redis = "redis://db/0?password=hunter2"
+    run.record.config["allocator"]["redis"] = redis
+    run.record.changes = [f'after step 1: allocator.redis was unset and is now "{redis}"']
+    run.folder.save(run.record)
+    with pytest.raises(VigorError), LiveReport(run.folder, 0, 5, pytest.fail):
+        raise VigorError("cannot reach the allocator at http://x:hunter2@host: refused")
+    assert "hunter2" not in run.folder.report.read_text()
+    [shown] = page_data(run.folder.report)["runs"]
+    assert shown["error"] == "cannot reach the allocator at http://host: refused"
+
+
 def test_a_report_that_cannot_be_written_is_only_a_warning(run):
     run.folder.report.mkdir()
     warnings = []

@@ -194,6 +194,27 @@ def test_secrets_are_not_saved(load):
     assert not changes_since(stored_form(config), config)
 
 
+def test_secrets_are_not_saved_wherever_they_stand():
+    sentinel = "redis+sentinel://:hunter2@db/main?sentinel_password=hunter@2&sentinel_username=me"
+    judge = {"url": "https://judge/v1?key=hunter2", "model": "m"}
+    sections = {
+        "model": {"name": "any"},
+        "data": {"train": "rows.jsonl"},
+        "allocator": {"redis": sentinel},
+        "engine": {"env": {"HTTPS_PROXY": "http://me:hunter2@proxy"}},
+        "judge": judge | {"options": {"api_key": "hunter2", "eos_token": "."}},
+        "agent": {"command": ["env", "SEARCH_KEY=hunter2", "play", "pad_token=x"]},
+    }
+    saved = stored_form(config := Config.model_validate(sections))
+    assert "hunter" not in tomli_w.dumps(saved)
+    assert saved["allocator"]["redis"] == "redis+sentinel://db/main?sentinel_username=me"
+    assert saved["judge"]["url"] == "https://judge/v1"
+    assert saved["judge"]["options"] == {"eos_token": "."}
+    assert saved["agent"]["command"] == ["env", "SEARCH_KEY=", "play", "pad_token=x"]
+    assert not changes_since(saved, config)
+    assert not changes_since(sections, config)  # As an earlier release may have stored them.
+
+
 def test_the_launcher_imports_no_torch():
     code = "import sys, vigor_cli.training; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -13,6 +13,7 @@ from typing import Self
 from vigor_proto import VigorError
 from vigor_trainer.report.page import renew_heartbeat
 from vigor_trainer.report.runs import RunReader, write_runs
+from vigor_trainer.store.credentials import text_without_credentials
 from vigor_trainer.store.folder import RunFolder
 
 HEARTBEAT_S = 5.0
@@ -48,7 +49,7 @@ class LiveReport:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, VigorError):
-            self._error = str(error)[:_LONGEST_ERROR]
+            self._error = text_without_credentials(str(error))[:_LONGEST_ERROR]
         self._has_ended = True
         self._wake.set()
         self._thread.join(_LAST_WRITE_S)

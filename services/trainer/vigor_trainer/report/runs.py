@@ -11,6 +11,7 @@ from vigor_trainer.report.groups import SampledGroups
 from vigor_trainer.report.history import PromptHistory
 from vigor_trainer.report.metrics import RunMetrics
 from vigor_trainer.report.page import write_page
+from vigor_trainer.store.credentials import settings_without_credentials, text_without_credentials
 from vigor_trainer.store.files import read_versioned
 from vigor_trainer.store.folder import RunFolder
 
@@ -52,8 +53,9 @@ class RunReader:
             "name": self.name,
             "state": state,
             "damaged": [] if is_live else self._damaged_logs(metrics),
-            "config": record.get("config", {}),
-            "changes": record.get("changes", []),
+            # Release 0.1.0 stored some credentials, such as a password in a URL's query.
+            "config": settings_without_credentials(record.get("config", {})),
+            "changes": [*map(text_without_credentials, record.get("changes", []))],
             **metrics.for_page(_NUMBERS // self._runs),
             "groups": self._groups.for_page(steps[: max(0, metrics.step + 1 - steps.start)]),
             "failing": self._history.for_page(_FAILING_BYTES // self._runs),

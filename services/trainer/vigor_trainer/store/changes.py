@@ -1,13 +1,13 @@
 """How a config differs from the one that a run had so far, and which differences matter."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vigor_trainer.config import Config
+from vigor_trainer.store.credentials import settings_without_credentials
 
 # Keys that may not change on a resume: the checkpoint's weights and prompt history depend on them.
 _FIXED = (
@@ -25,8 +25,6 @@ _INCIDENTAL = (
 # (key, old default, new default). A run stores its defaults, and a new default is not a change.
 _NEW_DEFAULTS = (("loss.correction", "none", "auto"),)
 _LENGTH = ("run.steps", "run.epochs", "run.rollouts")
-_SECRET_NAME = re.compile(r"(KEY|SECRET|PASSWORD|TOKEN)$", re.IGNORECASE)
-_USER_AND_PASSWORD = re.compile(r"//.*@")
 
 
 @dataclass(frozen=True)
@@ -67,22 +65,7 @@ class Change:
 
 def stored_form(config: Config) -> dict[str, Any]:
     """Every setting, without the secrets: run folders get shared."""
-    sections = config.model_dump(mode="json", exclude_none=True)
-    engine = sections["engine"]
-    engine["env"] = {k: v for k, v in engine["env"].items() if not _SECRET_NAME.search(k)}
-    for service in (engine, sections["allocator"], sections["verifier"]):
-        service["url"] = [_USER_AND_PASSWORD.sub("//", url) for url in service["url"]]
-        service["args"] = list(_without_secret_flags(service["args"]))
-        if "redis" in service:
-            service["redis"] = _USER_AND_PASSWORD.sub("//", service["redis"])
-    if url := sections["judge"].get("url"):
-        sections["judge"]["url"] = _USER_AND_PASSWORD.sub("//", url)
-    if agent := sections.get("agent"):
-        for key in ("command", "args"):
-            agent[key] = list(_without_secret_flags(agent[key]))
-        if "environment" in agent:
-            agent["environment"] = _USER_AND_PASSWORD.sub("//", agent["environment"])
-    return sections
+    return settings_without_credentials(config.model_dump(mode="json", exclude_none=True))
 
 
 def changes_since(stored: dict[str, Any], config: Config) -> list[Change]:
@@ -95,16 +78,6 @@ def defining_settings(sections: dict[str, Any]) -> dict[str, Any]:
     """The settings, by dotted key, that decide what each step learns."""
     settings = (Change(key, None, value) for key, value in _flat(sections))
     return {s.key: s.new for s in settings if s.alters_results and not s.alters_length}
-
-
-def _without_secret_flags(arguments: list[str]) -> Iterator[str]:
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, joined, _ = argument.partition("=")
-        if not (flag.startswith("--") and _SECRET_NAME.search(flag)):
-            yield _USER_AND_PASSWORD.sub("//", argument)
-        elif not joined:
-            next(remaining, None)
 
 
 def _with_todays_defaults(stored: dict[str, Any]) -> dict[str, Any]:

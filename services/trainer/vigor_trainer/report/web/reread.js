@@ -5,7 +5,11 @@
 const isReread = window.parent !== window && window.name.startsWith("reread ");
 if (isReread) {
   const { heartbeat, written } = document.documentElement.dataset;
-  const answer = (json) => parent.postMessage({ heartbeat: Number(heartbeat), written, json }, "*");
+  // Any site can frame a served report, so only its own origin is answered. A file has no origin,
+  // and no site can frame one.
+  const reader = location.protocol === "file:" ? "*" : location.origin;
+  const answer = (json) =>
+    parent.postMessage({ heartbeat: Number(heartbeat), written, json }, reader);
   if (window.name === `reread ${written}`) {
     answer(null);
     window.stop();
