@@ -62,3 +62,13 @@ def test_all_threads_keep_to_one_core_only_while_the_machine_is_busy(monkeypatch
         assert len(cores_after(1)) > 1 and len(cores_after(0.9)) > 1
         assert len(cores_after(0.1)) == 1
         assert cores_after(0.9) == set(allowed)
+
+
+def test_a_container_that_numbers_its_cores_anew_is_left_alone(monkeypatch):
+    monkeypatch.setattr(cores, "_allowed_cores", lambda: [6, 7])
+    monkeypatch.setattr(cores, "_MEASURE_EVERY_S", 0)
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [SimpleNamespace(idle=0, iowait=0)] * 2)
+    monkeypatch.setattr(CoreKeeper, "confine", lambda *_: pytest.fail("it has no reading to go by"))
+    keeper = CoreKeeper()
+    for _ in range(2):
+        keeper.update([os.getpid()], [])

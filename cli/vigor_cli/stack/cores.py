@@ -60,7 +60,9 @@ class CoreKeeper:
         last = self._last
         if last and time.monotonic() < last.at + _MEASURE_EVERY_S:
             return
-        with contextlib.suppress(psutil.Error, OSError):  # A process or a thread has just ended.
+        # A process or a thread may have just ended. An LXC container lists only its own cores'
+        # times, so the host's numbers for them may be past the end of that list.
+        with contextlib.suppress(psutil.Error, OSError, IndexError):
             self._last = now = self._read([*computing, *others])
             if last:
                 available = (now.available_s - last.available_s) / (now.at - last.at)

@@ -89,7 +89,7 @@ def _causes(fault: Fault, sections: Mapping[str, Any]) -> Iterator[tuple[Key, st
         meant = f"{_dotted(key)}.name" if is_a_name else FOREIGN_KEYS.get(_dotted(key))
         yield key, f"{table}; did you mean {meant}?" if meant else table
     elif key == ("data", "task", "type"):
-        yield key, 'must be "math", "code", "custom", "judge" or "episode"'
+        yield key, 'must be "math", "code", "custom", "judge", "episode" or "none"'
     elif key and isinstance(key[-1], int) and fault["type"] != "value_error":
         yield key[:-1], f"each item {_in_toml_words(fault)}"
     else:
