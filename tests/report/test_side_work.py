@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.written_runs import WrittenRun, sums
+from vigor_trainer.display import Display
 from vigor_trainer.loop import sinks, wandb_sink
 from vigor_trainer.loop.advice import Adviser
 from vigor_trainer.loop.recorder import Recorder
@@ -89,3 +90,8 @@ def test_a_group_that_cannot_be_decoded_is_only_missing_from_the_samples(tmp_pat
     keeper.begin(1, ["row-1"])
     Recorder(run.folder, display, [], keeper, None, 1, None, "").add_group(*sums(1, [2]), "train")
     assert warnings == ["samples.jsonl is missing a group: no space left"]
+
+
+def test_a_warning_shows_no_password(capsys):
+    Display().warn("cannot reach the allocator at http://x:hunter2@host")
+    assert capsys.readouterr().err == "warning: cannot reach the allocator at http://host\n"

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import sys
 
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
@@ -37,6 +38,7 @@ def test_every_step_has_its_metrics_and_ever_fewer_have_a_table(tmp_path, monkey
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     monkeypatch.setattr(wandb_sink, "_GROWTH", 2)
+    monkeypatch.setattr(sys, "argv", [sys.argv[0], "--engine.env.HF_TOKEN=hunter2"])
     run = WrittenRun(tmp_path / "run", logging={"wandb_project": "sums"})
     # Golds of three types, and a part that only one rollout has.
     odd = group("odd", chat("?"), [rollout(0, "<b>", True, rewards={"style": 0.5})])
@@ -47,6 +49,7 @@ def test_every_step_has_its_metrics_and_ever_fewer_have_a_table(tmp_path, monkey
 
     [stored] = run.folder.path.glob("wandb/offline-run-*/*.wandb")
     written = list(records(stored))
+    assert not any("hunter2" in str(each) for each in written)
     history = [values(each.history.item) for each in written if each.HasField("history")]
     assert [each["_step"] for each in history] == list(range(7))
     assert (history[0]["eval_reward"], history[6]["time/train"]) == (0.25, 0.5)

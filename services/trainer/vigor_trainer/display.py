@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from vigor_trainer.diagnosis import Diagnosis
 from vigor_trainer.diagnosis.window import Line
 from vigor_trainer.step_text import diagnosis_lines, reminder_lines, step_lines
+from vigor_trainer.store.credentials import text_without_credentials
 
 _PROGRESS_EVERY_S = 5
 
@@ -57,7 +58,8 @@ class Display:
 
     def warn(self, *warnings: str) -> None:
         """Prints each distinct warning only once, and each distinct traceback likewise."""
-        for warning in warnings:
+        # A warning may quote a URL with its password, and W&B uploads what a run prints.
+        for warning in map(text_without_credentials, warnings):
             if warning not in self._warned:
                 summary, mark, trace = warning.partition("\nTraceback ")
                 shown = [] if trace in self._warned else (mark + trace).split("\n")[1:]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,6 +37,8 @@ def wandb_sink(config: Config, record: RunRecord, warn: Warn) -> Iterator[Callab
     import wandb
 
     services = ("engine", "allocator", "verifier")
+    # W&B uploads the command line, whose overrides may hold credentials.
+    command_line, sys.argv = sys.argv, sys.argv[:1]
     try:
         run = wandb.init(
             project=config.logging.wandb_project,
@@ -47,6 +50,8 @@ def wandb_sink(config: Config, record: RunRecord, warn: Warn) -> Iterator[Callab
         )
     except wandb.Error as error:
         raise VigorError(f"logging.wandb_project: {error}") from None
+    finally:
+        sys.argv = command_line
     # Logging a table asks W&B's server about its artifact, which no step may wait for.
     lines: queue.Queue[Line | None] = queue.Queue()
     arguments = (run, RunFolder(config.run.dir).samples, lines, warn)
