@@ -3,15 +3,20 @@
 import json
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from tests.support.layout_rows import READ
+from tests.support.written_runs import sums
 from vigor_proto import VigorError
-from vigor_trainer.data import DataConfig
+from vigor_trainer.config import Config
+from vigor_trainer.data import DataConfig, rendering
 from vigor_trainer.data.loading import Loader
+from vigor_trainer.sample_command.fine_tuning import _pairs
+from vigor_trainer.sample_command.results import ResultMaker
 
 RESULTS = {"pass_rate": 0.5, "rollouts": 2, "correct_completions": ["It is 52."]}
 CUSTOM = {"type": "custom", "name": "reward"}
@@ -148,3 +153,19 @@ def test_a_damaged_origin_costs_its_row(origin, tmp_path):
     row = {"question": "1 + 1?", "answer": "2", "vigor_origin": origin}
     with pytest.raises(VigorError, match="its column vigor_origin is damaged"):
         read(DataConfig(train=write(tmp_path / "rows.jsonl", [row])))
+
+
+def test_a_fine_tuning_pair_has_all_that_its_row_gave_the_chat_template(tmp_path, monkeypatch):
+    monkeypatch.setattr(Characters, "chat_template", "any")
+    template = SimpleNamespace(render=lambda messages, options: "Add.")
+    monkeypatch.setattr(rendering, "ChatTemplate", lambda *_: template)
+    tools, asked = [{"name": "add"}], [{"role": "user", "content": "Add."}]
+    cells = {"prompt": asked, "tools": tools, "chat_template_kwargs": {"enable_thinking": False}}
+    data = {"train": write(tmp_path / "rows.jsonl", [cells]), "task": CUSTOM}
+    data["chat_template_kwargs"] = {"enable_thinking": True, "effort": "low"}
+    config = Config.model_validate({"model": {"name": "any"}, "data": data})
+    maker = ResultMaker(config, SimpleNamespace(until_correct=None), None)
+    result = maker.of(*read(config.data), sums(1, [2])[0])
+    [pair] = _pairs(json.loads(result.line), json.loads(result.for_fine_tuning))
+    assert pair["tools"] == tools
+    assert pair["chat_template_kwargs"] == {"enable_thinking": False, "effort": "low"}

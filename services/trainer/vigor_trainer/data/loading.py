@@ -114,6 +114,8 @@ class LoadedRow(NamedTuple):
     """From 1, among the rows of all sources that `SourceReader` gives a problem for."""
     task_key: bytes
     original: OriginalRow
+    row_options: dict[str, Any] | None
+    """What the row itself gave the chat template."""
 
 
 class _PendingRow(NamedTuple):
@@ -124,6 +126,7 @@ class _PendingRow(NamedTuple):
     original: OriginalRow
     text: str
     has_template: bool
+    row_options: dict[str, Any] | None
     task: VerifiedTask
     prompt_key: bytes
     task_key: bytes
@@ -200,7 +203,7 @@ class Loader:
 
     def _prepare(self, example_id: str, problem: DatasetProblem, listing: int) -> _PendingRow:
         config = problem.original.config
-        prompt, text, has_template = self._renderer_for(config).render(problem)
+        prompt, text, has_template, row_options = self._renderer_for(config).render(problem)
         task = problem.task
         if task.type == "custom":
             # A reward function reads the prompt as it was before the chat template.
@@ -224,6 +227,7 @@ class Loader:
             problem.original,
             text,
             has_template,
+            row_options,
             task,
             prompt_key,
             task_key,
@@ -259,7 +263,7 @@ class Loader:
                 seen.add(row.prompt_key)
                 seen.add(row_key)
                 example = Example(row.id, tokens, row.task, self._source.name, *row.kept)
-                yield LoadedRow(example, row.position, row.task_key, row.original)
+                yield LoadedRow(example, row.position, row.task_key, row.original, row.row_options)
 
 
 def _digest(data: bytes) -> bytes:

@@ -20,6 +20,8 @@ class Rendered(NamedTuple):
     text: str
     has_template: bool
     """A chat template writes its own special tokens, so the tokenizer must add none."""
+    row_options: dict[str, Any] | None = None
+    """What the row itself gave the chat template."""
 
 
 class Renderer:
@@ -54,7 +56,7 @@ class Renderer:
             text = "\n\n".join(message["content"] for message in messages)
             is_prefilled = messages[-1]["role"] == "assistant"
             return Rendered(messages, text if is_prefilled else text + "\n\n", False)
-        text = self.chat.render(messages, _row_options(problem))
+        text = self.chat.render(messages, options := _row_options(problem))
         if messages[0]["role"] == "system":
             system = messages[0]["content"]
             if system.strip() not in text:
@@ -63,7 +65,7 @@ class Renderer:
                 problem.remarks.append(
                     "with its own system message in place of [data] system_prompt"
                 )
-        return Rendered(messages, text, True)
+        return Rendered(messages, text, True, options)
 
     def _remarks_on_string(
         self, problem: DatasetProblem, prompt: str, has_template: bool

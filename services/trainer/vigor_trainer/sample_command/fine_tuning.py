@@ -62,7 +62,9 @@ def _pair(prompt: str | list[dict[str, Any]], completion: str, options: dict[str
     if prompt[-1]["role"] == "assistant":  # The row began the reply, and the model continued it.
         prompt, completion = prompt[:-1], prompt[-1]["content"] + completion
     pair: Pair = {"prompt": prompt, "completion": [{"role": "assistant", "content": completion}]}
-    return pair | ({"chat_template_kwargs": options} if options else {})
+    others = {name: value for name, value in options.items() if name != "tools"}
+    columns = {"tools": options.get("tools"), "chat_template_kwargs": others}
+    return pair | {name: value for name, value in columns.items() if value}
 
 
 def _turn_pairs(turns: list[dict[str, Any]]) -> Iterator[Pair]:

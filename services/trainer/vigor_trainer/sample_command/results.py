@@ -85,6 +85,6 @@ class ResultMaker:
         )
 
     def _for_fine_tuning(self, row: LoadedRow, whole: list[int]) -> str:
-        options = row.original.config.chat_template_kwargs
+        options = row.original.config.chat_template_kwargs | (row.row_options or {})
         facts = {"prompt": row.example.prompt, "options": options, "whole": whole}
         return json.dumps(facts, default=str)
