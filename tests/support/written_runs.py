@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from vigor_proto import Group, Rollout, Span, Summary, Turn
 from vigor_trainer.config import Config
-from vigor_trainer.loop.metrics import batch_metrics, history_line, source_metrics
+from vigor_trainer.loop.metrics import batch_metrics, history_line
 from vigor_trainer.loop.results import StepResults
 from vigor_trainer.sample_log.keeper import SampleKeeper
 from vigor_trainer.store.changes import stored_form
@@ -84,8 +84,7 @@ class WrittenRun:
             results.add(each)
             self.keeper.add(each, gold, source_of(each.prompt_id))
         summary = Summary(status="completed", groups=len(names), rollouts=0)
-        line = batch_metrics(self.step, results, summary, self.config)
-        line["sources"] = source_metrics(results.groups, source_of)
+        line = batch_metrics(self.step, results, summary, self.config, source_of)
         line |= {"staleness": 0, "step_s": 2.0, "time": {"generate": 1.5, "train": 0.5}} | metrics
         self.folder.history.append([history_line(self.step, results)])
         self.keeper.write()

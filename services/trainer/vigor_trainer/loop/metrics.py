@@ -15,6 +15,8 @@ from vigor_trainer.episodes import episode_metrics
 from vigor_trainer.loop.results import StepResults
 
 Line = dict[str, Any]
+SourceOf = Callable[[str], str]
+"""Gives the name of a prompt's source, from its id."""
 
 
 class Stopwatch:
@@ -42,7 +44,9 @@ def _without_audit(group: Group) -> list[Rollout]:
     return [rollout for rollout in group.rollouts if not rollout.audit]
 
 
-def batch_metrics(step: int, results: StepResults, summary: Summary, config: Config) -> Line:
+def batch_metrics(
+    step: int, results: StepResults, summary: Summary, config: Config, source_of: SourceOf
+) -> Line:
     groups = results.groups
     # RL-ZVP gives advantages to tokens, so a rollout is useful even at an advantage of 0.
     trains_all = config.advantage.name == RlZvp.name
@@ -59,7 +63,7 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "rollouts": sum(map(len, kept)),
         "reward": fmean(rewards) if rewards else None,
         "reward_deviation": pstdev(rewards) if rewards else None,
-        "rewards": _part_means(generated),
+        "rewards": _part_means(groups, source_of),
         "correct": fmean(fmean(r.correct for r in _first_round(rs)) for rs in generated)
         if generated
         else None,
@@ -81,12 +85,13 @@ def batch_metrics(step: int, results: StepResults, summary: Summary, config: Con
         "group_sizes": {str(size): sizes[size] for size in sorted(sizes)},
         "staleness": max((step - 1 - rollout.policy_version for rollout in every), default=0),
         "continued_rollouts": sum(r.policy_version != r.newest_policy_version for r in every),
+        "sources": source_metrics(groups, source_of),
         **episode_metrics(every),
         **_audit_metrics(groups),
     }
 
 
-def source_metrics(groups: Sequence[Group], source_of: Callable[[str], str]) -> Line:
+def source_metrics(groups: Sequence[Group], source_of: SourceOf) -> Line:
     """For each source that the step drew on: how many prompts it tried, and their `reward`."""
     rewards = defaultdict(list)
     for group in groups:
@@ -121,12 +126,19 @@ def _first_round_reward(rollouts: Sequence[Rollout]) -> float:
     return fmean(rollout.reward for rollout in _first_round(rollouts))
 
 
-def _part_means(groups: Sequence[Sequence[Rollout]]) -> dict[str, float]:
-    """Each part's mean over the prompts that have it."""
-    means = defaultdict(list)
-    for first in map(_first_round, groups):
-        for name in dict.fromkeys(name for rollout in first for name in rollout.rewards):
-            means[name].append(fmean(r.rewards[name] for r in first if name in r.rewards))
+def _part_means(groups: Sequence[Group], source_of: SourceOf) -> dict[str, float]:
+    """Each part's mean over the prompts of the sources that have it.
+
+    A rollout without the part earned 0 from it, as when an environment gives it only for a win.
+    """
+    first_rounds = defaultdict(list)
+    for group in groups:
+        if rollouts := _without_audit(group):
+            first_rounds[source_of(group.prompt_id)].append(_first_round(rollouts))
+    means: defaultdict[str, list[float]] = defaultdict(list)
+    for of_source in first_rounds.values():
+        for name in {name for first in of_source for r in first for name in r.rewards}:
+            means[name] += (fmean(r.rewards.get(name, 0) for r in first) for first in of_source)
     return {name: fmean(each) for name, each in sorted(means.items())}
 
 

@@ -19,7 +19,7 @@ from vigor_trainer.loop.batches import SubmittedBatches, check_errors, check_ver
 from vigor_trainer.loop.checkpointer import Checkpointer
 from vigor_trainer.loop.evaluations import Evaluations
 from vigor_trainer.loop.length import RunLength, RunPosition
-from vigor_trainer.loop.metrics import Line, Stopwatch, batch_metrics, source_metrics
+from vigor_trainer.loop.metrics import Line, Stopwatch, batch_metrics
 from vigor_trainer.loop.pushes import Pushes
 from vigor_trainer.loop.recorder import Recorder
 from vigor_trainer.loop.results import StepResults
@@ -121,8 +121,8 @@ class Training:
         with self.checkpointer.failure_prevents_saving():
             replayed = self._replay(step, clock)
             self.builder.observe(step, results.groups)
-            line = batch_metrics(step, results, summary, self.config) | asdict(stats) | replayed
-            line["sources"] = source_metrics(results.groups, self.builder.source_of)
+            line = batch_metrics(step, results, summary, self.config, self.builder.source_of)
+            line |= asdict(stats) | replayed
             self.position = RunPosition(step, self.position.rollouts + line["generated_rollouts"])
             self.checkpointer.step_finished(self.position, self.builder.state())
         if skipped := stats.skipped_updates + line.get("replay_skipped_updates", 0):
