@@ -62,11 +62,7 @@ def test_the_main_job_names_a_service_that_dies_and_then_resumes(config_file, ca
     assert run.checkpoints.steps() == [steps(run)[-1]["step"]]
     last = run.checkpoints.steps()[-1] + 2
     second = vigor(*arguments, f"--run.steps={last}")
-    assert second.returncode == 0
-    assert (
-        second.stderr
-        == f"warning: the config has changed: run.steps was 100000 and is now {last}\n"
-    )
+    assert (second.returncode, second.stderr) == (0, "")
     assert [line["step"] for line in run.metrics.read()] == list(range(last + 1))
     assert not (run.path / "weights").exists()
 

@@ -99,6 +99,11 @@ def test_a_resume_names_and_records_what_changed(folder, configured):
     assert [line["step"] for line in folder.metrics.read()] == [0, 1, 2]
 
 
+def test_a_new_length_is_recorded_without_a_warning(folder, configured):
+    assert folder.begin(configured("--run.steps 9"), "data")[1] == []
+    assert "after step 2: run.steps was unset and is now 9" in folder.record().changes
+
+
 @pytest.mark.parametrize("plugin", ["{folder}/rewards/sums.py:score", "rewards.sums:score"])
 def test_a_resume_names_and_records_an_edited_reward_file(
     folder, configured, tmp_path, monkeypatch, plugin

@@ -164,7 +164,7 @@ class RunFolder:
     ) -> tuple[RunRecord, list[str]]:
         """Goes back to the newest checkpoint, or to nothing, and saves the config.
 
-        Also returns what has changed since the last launch.
+        Also returns a warning for each change since the last launch, except that of its length.
         """
         record, steps = self.record(), self.checkpoints.steps()
         rewards = reward_fingerprints(config.reward_functions)
@@ -175,7 +175,9 @@ class RunFolder:
             edits = self.require_same_data(data_fingerprint, may_read_differently)
             edits += changed_files("reward function", record.reward_fingerprints, rewards)
             edits += changed_files("agent", record.agent_fingerprints, agent)
-            warnings = [*(f"the config has changed: {change}" for change in settings), *edits]
+            # A new length is the usual reason to run again, and the step's line shows it.
+            others = (change for change in settings if not change.alters_length)
+            warnings = [*(f"the config has changed: {change}" for change in others), *edits]
             record.changes += [f"after step {steps[-1]}: {what}" for what in (*settings, *edits)]
             record.config, record.finished_step = stored_form(config), None
         else:
