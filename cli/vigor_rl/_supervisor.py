@@ -46,7 +46,8 @@ def _train(private: Path, name: str) -> int:
     overrides = []
     if cause := _why_no_own_tasks(config):
         parts = ", ".join(part for part in config.rewards if part != CORRECT)
-        print(f"the reward comes from {parts} alone, since the rows have no gold answer ({cause})")
+        print(f"only your functions ({parts}) give the reward, since no row has a gold answer")
+        print(f"  {cause}")
         overrides.append('--data.task={type = "none"}')
         config = load_config(path, overrides)
     if RunFolder(config.run.dir).is_finished(config):

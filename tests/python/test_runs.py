@@ -79,7 +79,7 @@ def test_a_notebook_is_interrupted_and_a_new_kernel_goes_on(opening, tmp_path):
         shown = notebook.run(cell.replace('steps": 3', 'steps": 100000'), interrupt_after_a_step)
         assert len(processes) > 4 and not notebook.processes()
         wait_until_gone(processes)
-    assert "the reward comes from brevity, word alone" in shown
+    assert "only your functions (brevity, word) give the reward" in shown
     assert "KeyboardInterrupt" in shown
     saved = int(re.search(r"Step (\d+) is saved in .*same call to resume", shown)[1])
 

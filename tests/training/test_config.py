@@ -87,6 +87,7 @@ def test_a_plugin_file_is_found_beside_the_config(load, tmp_path):
     ("overrides", "text", "message"),
     [
         ("", "[optimizer]\nlearning_rate = 1", "learning_rate: unknown key; .* is optimizer.lr"),
+        ("--batch.per_device_train_batch_size 8", "", "counts tokens; batch.prompts sets the"),
         ("--sampling.top_k 20", "", "top_k: unknown key; .* so leave it out$"),
         ("--strategy.name grpo", "", 'Plain GRPO is "uniform"$'),
         ("--strategy.name rloo", "", 'did you mean advantage.name = "rloo"'),

@@ -40,6 +40,11 @@ _SYNONYMS = {
     "r": "trainer.lora.rank",
     "target_modules": "trainer.lora.targets",
 }
+# What to add to a key of ours that is no plain replacement for another trainer's.
+_CAVEATS = {
+    "strategy.rollouts": ', with strategy.name = "uniform"',
+    "trainer.micro_batch_tokens": ", which counts tokens; batch.prompts sets the size of a batch",
+}
 _KINDS_OF_VALUE = {
     "int": "a whole number",
     "float": "a number",
@@ -135,9 +140,9 @@ def _key_hint(key: Key) -> str | None:
             if name in fields_at([section]):
                 return f"did you mean {section}.{name}?"
     if ours := FOREIGN_KEYS.get(_dotted(key)) or _by_last_part(name):
-        return f"the nearest of ours is {_with_its_method(ours)} (see {_PAGE})"
+        return f"the nearest of ours is {_with_its_caveat(ours)} (see {_PAGE})"
     if name in _SYNONYMS:
-        return f"did you mean {_with_its_method(_SYNONYMS[name])}?"
+        return f"did you mean {_with_its_caveat(_SYNONYMS[name])}?"
     if close := difflib.get_close_matches(name, _siblings(key), n=1):
         return f"did you mean {_dotted((*key[:-1], close[0]))}?"
     return None
@@ -149,8 +154,8 @@ def _by_last_part(name: str) -> str | None:
     return FOREIGN_KEYS.get(name) or (next(ends, None) if "_" in name else None)
 
 
-def _with_its_method(key: str) -> str:
-    return f'{key}, with strategy.name = "uniform"' if key == "strategy.rollouts" else key
+def _with_its_caveat(key: str) -> str:
+    return key + _CAVEATS.get(key, "")
 
 
 def _siblings(key: Key) -> list[str]:
