@@ -102,6 +102,9 @@ def hand_over_error(message: str) -> None:
 
 
 def _fail(command: str, message: str) -> int:
+    from vigor_trainer.store.credentials import text_without_credentials
+
+    message = text_without_credentials(message)
     # A service inherits the variable too, but its error belongs in its log.
     if command != "serve" and ERROR_FILE in os.environ:
         hand_over_error(message)

@@ -7,6 +7,7 @@ import pytest
 from tests.support.processes import VIGOR
 from vigor_cli.commands.serve import parse_settings
 from vigor_cli.main import main
+from vigor_proto import VigorError
 from vigor_trainer.config import load_config
 
 
@@ -25,6 +26,15 @@ def test_an_override_may_come_before_the_config(tmp_path, capsys, override):
     main(["init", str(tmp_path)])
     assert main(["train", *override, str(tmp_path / "train.toml")]) == 1
     assert "train.toml: run.stepz" in capsys.readouterr().err
+
+
+def test_an_error_leaves_out_a_urls_password(monkeypatch, capsys):
+    def fail(_):
+        raise VigorError("cannot reach the allocator at http://me:hunter2@a:1")
+
+    monkeypatch.setattr("vigor_cli.commands.init.run", fail)
+    assert main(["init", "first"]) == 1
+    assert capsys.readouterr().err == "error: cannot reach the allocator at http://a:1\n"
 
 
 def test_fetch_moves_the_link_to_the_named_model(tmp_path):
