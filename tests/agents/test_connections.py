@@ -15,7 +15,7 @@ async def episode():
 
     async def answer(request):
         if (await request.json())["messages"]:
-            return web.json_response({"detail": "refused"}, status=413)
+            return web.json_response({"detail": "refused"}, status=422)
         port = request.transport.get_extra_info("peername")[1]
         return web.json_response({"choices": [{"message": port}]})
 

@@ -90,7 +90,8 @@ async def test_a_stored_batch_is_read_and_finished(
             await redis.execute_command(verb, key, *words, base64.b64decode(value))
     # Its deadline has passed since.
     monkeypatch.setattr(
-        "vigor_allocator.run.owner.time", SimpleNamespace(time=lambda: stored["at"])
+        "vigor_allocator.run.owner.time",
+        SimpleNamespace(time=lambda: stored["at"], monotonic=time.monotonic),
     )
 
     api = await start(**shared, lookahead=False)

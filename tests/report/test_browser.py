@@ -84,6 +84,7 @@ def tip(page, title, *keys):
     expect(chart(page, title).locator("canvas")).to_be_visible()
     for key in keys:
         page.keyboard.press(key)
+    expect(chart(page, title).locator(".tip")).to_be_visible()
     return " ".join(chart(page, title).locator(".tip").inner_text().split())
 
 
@@ -93,6 +94,7 @@ def drag(page, title, start, end):
     page.mouse.down()
     page.mouse.move(box["x"] + end * box["width"], box["y"] + 20, steps=2)
     page.mouse.up()
+    page.mouse.move(0, 0)  # Or a later scroll could move a chart under it.
 
 
 def test_charts_answer_to_the_mouse_and_the_keyboard(visit, tmp_path):

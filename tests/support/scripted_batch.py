@@ -51,6 +51,7 @@ class ScriptedPool:
     """`draw(prompt_tokens, seed)` gives a rollout's seconds, length, and reward or None."""
 
     last_failure = None
+    busy_s = 0.0
     tokenizer = _NamesTokens()
 
     def __init__(self, draw, places=10**6):

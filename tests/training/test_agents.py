@@ -81,7 +81,7 @@ def prompts_of(file, *overrides):
         ('[agent]\nenvironment = "absent.py:Game"', "there is no absent.py"),
         (FUNCTION + 'chat_template = "absent.jinja"', "there is no absent.jinja"),
         ('[agent]\nname = "theirs"\nworkers = 2', "workers cannot apply"),
-        ('[agent]\ntools = "python"', "data: this is required"),
+        ('[agent]\ntools = "python"', "data.train: this is required"),
         ('[data]\ntrain = "seeds:5"', "are for an agent"),
         (FUNCTION + '[data]\ntrain = "seeds:many"', "write seeds:N"),
         (FUNCTION + "[rewards.short]\noverlong_buffer = 5", "takes token_counts"),

@@ -116,7 +116,11 @@ class Chart {
         bind: { dblclick: () => null },
         sync: { key: "all", filters: { pub: (type) => /move|leave/.test(type) } },
       },
-      hooks: { setSelect: [() => this.zoomToSelection()], setCursor: [() => this.showTip()] },
+      hooks: {
+        setSelect: [() => this.zoomToSelection()],
+        setCursor: [() => this.showTip()],
+        ready: [() => this.showKeyCursor()],
+      },
     };
     this.plot?.destroy();
     this.plot = new uPlot(options, uPlot.join(tables), this.area);
@@ -157,6 +161,14 @@ class Chart {
     this.tip.style.left = `${Math.max(0, Math.min(start, this.size.width - width))}px`;
   }
 
+  /** Where the keys last put it. A redraw, as for a live run's new step, keeps it there. */
+  showKeyCursor() {
+    const isInRange = this.keyX >= this.range[0] && this.keyX <= this.range[1];
+    if (isInRange && this.area.matches(":focus-visible")) {
+      this.plot.setCursor({ left: this.plot.valToPos(this.keyX, "x"), top: 1 });
+    }
+  }
+
   press(event) {
     if (!this.plot || event.ctrlKey || event.metaKey || event.altKey) return;
     const [from, to] = view.zoom ?? this.range;
@@ -167,7 +179,7 @@ class Chart {
     const factors = { "+": 0.5, "=": 0.5, "-": 2, 0: Infinity };
     if (event.key in moves && xs.length) {
       this.keyX = xs[Math.max(0, Math.min(xs.length - 1, moves[event.key]))];
-      this.plot.setCursor({ left: this.plot.valToPos(this.keyX, "x"), top: 1 });
+      this.showKeyCursor();
     } else if (event.key in factors) {
       const [width, end] = [(to - from) * factors[event.key], this.spec.end()];
       const start = Math.max(0, Math.min(end - width, (xs[at] ?? to) - width / 2));
