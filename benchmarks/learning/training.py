@@ -48,6 +48,8 @@ class Setup(Allocation):
     selector: Method | None = None
     loss: LossConfig = Field(default_factory=LossConfig)
     lr: float
+    warmup_steps: int | None = None
+    """The default is as many steps as make `_WARMUP_UPDATES` updates."""
     replay_updates: int = 0
     replay_batches: int = 32
     max_staleness: int = 0
@@ -98,7 +100,7 @@ class TrainingRun:
     def steps(self) -> Iterator[Spent]:
         """Trains without end, and yields the totals after each step."""
         spent, setup = Spent(), self._setup
-        warmup_steps = math.ceil(_WARMUP_UPDATES / (1 + setup.replay_updates))
+        warmup_steps = setup.warmup_steps or math.ceil(_WARMUP_UPDATES / (1 + setup.replay_updates))
         began = time.process_time()
         ahead = deque(self._fresh_batch(step) for step in range(1, 1 + setup.max_staleness))
         for step in count(1):
