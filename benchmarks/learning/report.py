@@ -13,7 +13,7 @@ from vigor_cli.compare.analysis import Estimate, Floats, estimate
 Runs = Sequence[Sequence[Point]]
 """One set-up's curves, in the order of the seeds."""
 
-_MATCHED = ("pass_at_1", "pass_at_8")
+MATCHED = ("pass_at_1", "pass_at_8")
 _COLOURS = ("#000000", "#009e73", "#d55e00", "#0072b2", "#999999")
 
 
@@ -28,7 +28,7 @@ def values_at(runs: Runs, field: str, rollouts: float | Floats) -> Floats:
 
 
 def rollouts_to_match(
-    runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = _MATCHED
+    runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = MATCHED
 ) -> Estimate:
     """When the means of `fields` are first all as high as the baseline's after `budget`.
 
@@ -60,7 +60,7 @@ def cost_table(by_setup: Mapping[str, Runs], budget: int) -> str:
     return markdown(["set-up", *heads], rows)
 
 
-def share_cell(runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = _MATCHED) -> str:
+def share_cell(runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = MATCHED) -> str:
     needed = rollouts_to_match(runs, baseline, budget, fields)
     return (
         f"not by {_grid(runs)[-1] / budget:.0%}" if needed.mean is None else _share(needed, budget)
@@ -70,6 +70,13 @@ def share_cell(runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = 
 def quality_cell(runs: Runs, field: str, rollouts: float) -> str:
     mean, _, high = astuple(estimate(values_at(runs, field, rollouts)))
     return f"{mean:.2f} ± {high - mean:.2f}"
+
+
+def difference_cell(runs: Runs, baseline: Runs, field: str, rollouts: float) -> str:
+    """Paired by seed."""
+    differences = values_at(runs, field, rollouts) - values_at(baseline, field, rollouts)
+    mean, _, high = astuple(estimate(differences))
+    return f"{round(mean, 2) or 0:+.2f} ± {high - mean:.2f}"
 
 
 def quality_table(by_setup: Mapping[str, Runs], rollouts: int) -> str:
@@ -88,22 +95,24 @@ def markdown(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def plot(by_regime: Mapping[str, Mapping[str, Runs]], budget: int, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(by_regime), squeeze=False)[0]
-    for axes, (regime, by_setup) in zip(panels, by_regime.items(), strict=True):
-        for (name, runs), colour in zip(by_setup.items(), _COLOURS, strict=False):
-            grid = _grid(runs)
-            mean, low, high = _band(values_at(runs, "pass_at_1", grid))
-            axes.plot(100 * grid / budget, mean, color=colour, label=name)
-            axes.fill_between(100 * grid / budget, low, high, color=colour, alpha=0.15, lw=0)
-        target = values_at(next(iter(by_setup.values())), "pass_at_1", budget).mean()
-        axes.axhline(target, color="0.3", lw=0.8, ls=":")
-        axes.set(title=regime, xlabel="generated rollouts, % of plain GRPO's", xlim=(0, 100))
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set(ylabel="held-out pass@1")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
-    )
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
+    panels = figure.subplots(len(MATCHED), len(by_regime), sharex=True, squeeze=False)
+    for column, (regime, by_setup) in zip(panels.T, by_regime.items(), strict=True):
+        for axes, field in zip(column, MATCHED, strict=True):
+            for (name, runs), colour in zip(by_setup.items(), _COLOURS, strict=False):
+                grid = _grid(runs)
+                mean, low, high = _band(values_at(runs, field, grid))
+                axes.plot(100 * grid / budget, mean, color=colour, label=name)
+                axes.fill_between(100 * grid / budget, low, high, color=colour, alpha=0.12, lw=0)
+            target = values_at(next(iter(by_setup.values())), field, budget).mean()
+            axes.axhline(target, color="0.3", lw=0.8, ls=":")
+            axes.spines[["top", "right"]].set_visible(False)
+        column[0].set(title=regime)
+        column[-1].set(xlabel="generated rollouts, % of plain GRPO's", xlim=(0, 100))
+    for axes, field in zip(panels[:, 0], MATCHED, strict=True):
+        axes.set(ylabel=f"held-out {field.replace('_at_', '@')}")
+    handles, labels = panels[0, 0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -1,75 +1,85 @@
-"""The study on SmolLM2: for each start, tune each method on one seed and measure it on five."""
+"""The study on SmolLM2: each method's tuned set-up, from two starts, on five fresh seeds."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.learning import report
+from benchmarks.learning.policy import Quality
 from benchmarks.learning.results import Results, Scenario
-from benchmarks.learning.search import SearchSpace, climb
-from benchmarks.learning.setups import BEST, PLAIN, REPLAYED, VIGOR, grpo, until_correct, vigor
+from benchmarks.learning.setups import BEST, PLAIN, REPLAYED, VIGOR, uniform
 from benchmarks.learning.smollm import STARTS
+from benchmarks.learning.smollm_search import CHECKED_SEEDS, final_choices, first_choices
 from benchmarks.learning.smollm_top import starting_policy
-from benchmarks.learning.study import REPORTED_SEEDS, Arm, Study, with_rates
+from benchmarks.learning.study import Arm, Study, changed, with_random_cuts
 
 RESULTS = Path(__file__).with_name("smollm.jsonl")
 BUDGET = 3072
-_MARKS = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 7 / 8, 1, 2, 3)
+STARTER = "starter"
 
-_RATES = (0.000075, 0.00015, 0.0003, 0.0006, 0.0012, 0.0024)
-_BATCHES = (256, 128, 64, 32, 16)
-_PLAIN = SearchSpace(
-    grpo,
-    {"rate": _RATES, "batch": _BATCHES, "group": (2, 4, 8, 16)},
-    {"rate": 0.0006, "batch": 128, "group": 4},
-)
-_WITH_REPLAY = {
-    name: SearchSpace(
-        partial(build, replay_batches=8),
-        {"rate": _RATES[::-1], "replay_updates": (3, 7, 15), "batch": _BATCHES},
-        {"rate": 0.0003, "replay_updates": 7, "batch": 128},
-    )
-    for name, build in {
-        REPLAYED: partial(grpo, group=4, clip_high=0.28),
-        VIGOR: partial(vigor, (3, 1), "variance_then_difficulty"),
-        BEST: partial(until_correct, 8, "shuffle"),
-    }.items()
+_SEEDS = range(20, 25)
+_MARKS = (1 / 8, 3 / 16, 1 / 4, 5 / 16, 3 / 8, 1 / 2, 3 / 4, 7 / 8, 1, 2, 3)
+_SHARES = {
+    "taught": {PLAIN: 1, REPLAYED: 3 / 8, VIGOR: 3 / 8, BEST: 3 / 4, STARTER: 1},
+    "barely-taught": {PLAIN: 1, REPLAYED: 1, VIGOR: 1, BEST: 1, STARTER: 1},
 }
+"""How long each set-up runs, as a share of the budget."""
+_LONG_SHARE = 3 / 4
+_ABLATION_SHARES = {"taught": 5 / 16, "barely-taught": 1 / 2}
+_EQUAL_GROUPS, _RANDOM_CUTS = f"{BEST}, with equal groups", f"{VIGOR}, with random cuts"
 
 
 class SmolStudy:
     def __init__(self, results: Results, start: str) -> None:
         scenario = Scenario(start, starting_policy, BUDGET, _MARKS)
-        plain = _searched(Study(results, scenario, plain=[]), _PLAIN, share=1, trials=9)
-        self.study = Study(results, scenario, plain.candidates)
-        if start == "barely-taught":
-            # On the reported seeds, half the search's learning rate is the stronger baseline.
-            plain = Arm(with_rates(plain.candidates[0], 0.5))
-        self.arms = {PLAIN: plain} | {
-            name: _searched(self.study, space, share=0.5, trials=6)
-            for name, space in _WITH_REPLAY.items()
+        self._start, self._study = start, Study(results, scenario, plain=[])
+        self.setups = final_choices(self._study, first_choices(results, scenario))
+        self.setups |= {
+            _EQUAL_GROUPS: changed(self.setups[BEST], strategy=uniform(4)),
+            _RANDOM_CUTS: with_random_cuts(self.setups[VIGOR]),
+            # As in configs/quickstart.toml, but for the learning rate, which was not tuned.
+            STARTER: changed(
+                self.setups[VIGOR],
+                prompts=32,
+                replay_updates=3,
+                replay_batches=32,
+                warmup_steps=1,
+                lr=1.1e-4,
+            ),
         }
 
+    def runs(self, name: str, share: float) -> report.Runs:
+        return self._study.runs(Arm([self.setups[name]], share), _SEEDS)
+
     def curves(self) -> dict[str, report.Runs]:
-        return {name: self.study.runs(arm) for name, arm in self.arms.items()}
+        shares = _SHARES[self._start]
+        return {name: self.runs(name, share) for name, share in shares.items()}
 
-    def tables(self) -> Iterator[str]:
-        curves = self.curves()
-        yield report.cost_table(curves, BUDGET)
-        rows = [
-            [name, report.share_cell(curves[name], curves[PLAIN], BUDGET, ["pass_at_1"])]
-            for name in _WITH_REPLAY
-        ]
-        yield report.markdown(["set-up", "rollouts to match pass@1 alone"], rows)
-        yield report.quality_table(curves, BUDGET // 2)
-        if self.study.scenario.name == "taught":
-            yield self._long_run(PLAIN, share=3, seeds=5)
-            yield self._long_run(BEST, share=1, seeds=4)
+    def allocation_rows(self) -> Iterator[list[str]]:
+        """What changes when each of our set-ups has its allocation taken away."""
+        share = _ABLATION_SHARES[self._start]
+        for name, without in {BEST: _EQUAL_GROUPS, VIGOR: _RANDOM_CUTS}.items():
+            ours, ablated = self.runs(name, share), self.runs(without, share)
+            needed = report.share_cell(ablated, self.runs(PLAIN, 1), BUDGET)
+            changes = [
+                report.difference_cell(ablated, ours, field, share * BUDGET)
+                for field in report.MATCHED
+            ]
+            yield [self._start, without, needed, *changes]
 
-    def _long_run(self, name: str, share: int, seeds: int) -> str:
-        """Three times as long as the set-up needs to reach plain GRPO's final score."""
-        runs = self.study.runs(self.arms[name]._replace(share=share), REPORTED_SEEDS[:seeds])
-        return report.quality_table({name: runs}, share * BUDGET)
+    def long_run_rows(self) -> Iterator[list[str]]:
+        shares = [(name, n) for name, n in _SHARES[self._start].items() if name != PLAIN]
+        for name, share in [(PLAIN, 1), (PLAIN, 3), *shares]:
+            if share >= _LONG_SHARE:
+                runs, end = self.runs(name, share), share * BUDGET
+                cells = [report.quality_cell(runs, field, end) for field in Quality._fields]
+                yield [self._start, name, f"{share:.0%}", *cells]
+
+    def other_baseline_rows(self) -> Iterator[list[str]]:
+        """Against plain GRPO on five other seeds, to show how much rests on its luck."""
+        baseline = self._study.runs(Arm([self.setups[PLAIN]]), CHECKED_SEEDS)
+        for name, runs in self.curves().items():
+            if name != PLAIN:
+                yield [self._start, name, report.share_cell(runs, baseline, BUDGET)]
 
 
 class SmolStudies:
@@ -80,10 +90,19 @@ class SmolStudies:
         return self.studies[start].curves()
 
     def tables(self) -> Iterator[str]:
-        for start, study in self.studies.items():
-            yield start
-            yield from study.tables()
+        for start in self.studies:
+            yield f"{start}\n\n{report.cost_table(self.curves(start), BUDGET)}"
+        yield self.allocation_table()
+        yield self.long_runs_table()
+        yield self._table(["rollouts, against other seeds"], SmolStudy.other_baseline_rows)
 
+    def allocation_table(self) -> str:
+        heads = ["rollouts", "change in pass@1", "change in pass@8"]
+        return self._table(heads, SmolStudy.allocation_rows)
 
-def _searched(study: Study, space: SearchSpace, share: float, trials: int) -> Arm:
-    return Arm(climb(space, partial(study.cost, share=share), trials)[:1], share)
+    def long_runs_table(self) -> str:
+        return self._table(["rollouts", "pass@1", "pass@8", "entropy"], SmolStudy.long_run_rows)
+
+    def _table(self, heads: list[str], rows: Callable[[SmolStudy], Iterator[list[str]]]) -> str:
+        every_row = (row for study in self.studies.values() for row in rows(study))
+        return report.markdown(["start", "set-up", *heads], every_row)

@@ -56,6 +56,11 @@ def with_rates(setup: Setup, *factors: float) -> list[Setup]:
     return [changed(setup, lr=float(f"{setup.lr * factor:.2g}")) for factor in factors]
 
 
+def with_random_cuts(setup: Setup) -> Setup:
+    """VIGOR's rounds, with the prompts that go on chosen at random."""
+    return changed(setup, strategy=setup.strategy.model_dump() | {"score": "random"})
+
+
 def if_run(cell: Callable[..., str], *arguments: object) -> str:
     try:
         return cell(*arguments)

@@ -8,7 +8,15 @@ from benchmarks.learning import report
 from benchmarks.learning.results import Results, Scenario
 from benchmarks.learning.search import climb
 from benchmarks.learning.setups import BEST, PLAIN, REPLAYED, SPACES, VIGOR, uniform
-from benchmarks.learning.study import Arm, Study, changed, if_run, with_rates
+from benchmarks.learning.study import (
+    REPORTED_SEEDS,
+    Arm,
+    Study,
+    changed,
+    if_run,
+    with_random_cuts,
+    with_rates,
+)
 from benchmarks.learning.tiny import REGIMES, starting_policy
 from benchmarks.learning.training import Setup
 
@@ -68,18 +76,19 @@ class TinyStudy:
             yield f"{regime}\n\n{if_run(self._long_runs, self.studies[regime])}"
 
     def _long_runs(self, study: Study) -> str:
-        runs = {name: study.runs(Arm([study.tuned(self.arms[name])], 3)) for name in (PLAIN, BEST)}
+        seeds = REPORTED_SEEDS[:3] if study.scenario.name == "split" else REPORTED_SEEDS
+        arms = {name: Arm([study.tuned(self.arms[name])], 3) for name in (PLAIN, BEST)}
+        runs = {name: study.runs(arm, seeds) for name, arm in arms.items()}
         return report.quality_table(runs, 3 * BUDGET)
 
     def _ablations(self) -> dict[str, Arm]:
         best, vigor = (self.arms[name].candidates[0] for name in (BEST, VIGOR))
         groups = [changed(best, strategy=uniform(n), prompts=512 // n) for n in (2, 4, 8)]
-        random_cuts = vigor.strategy.model_dump() | {"score": "random"}
         return {
             f"{BEST}, with equal groups": Arm(groups, 0.1875),
             f"{BEST}, without replay": Arm(with_rates(changed(best, replay_updates=0), 1, 2), 0.5),
             f"{BEST}, one step stale": Arm([changed(best, max_staleness=1)], 0.1875),
-            f"{VIGOR}, with random cuts": Arm([changed(vigor, strategy=random_cuts)], 0.25),
+            f"{VIGOR}, with random cuts": Arm([with_random_cuts(vigor)], 0.25),
             f"{VIGOR}, with 3 replayed updates": Arm([changed(vigor, replay_updates=3)], 0.5),
         }
 

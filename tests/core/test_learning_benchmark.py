@@ -3,13 +3,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 from transformers import LlamaConfig, LlamaModel
 
 from benchmarks.learning import report, smollm, smollm_study, smollm_top, tiny_study
 from benchmarks.learning.policy import Answer
 from benchmarks.learning.results import NotRunError, Point, Results, Scenario
 from benchmarks.learning.search import SearchSpace, climb
-from benchmarks.learning.setups import BEST, VIGOR
+from benchmarks.learning.setups import BEST, PLAIN
 from benchmarks.learning.study import changed
 from benchmarks.learning.tiny import starting_policy
 from benchmarks.learning.training import Setup, TrainingRun
@@ -23,6 +24,11 @@ SHORT = Scenario("mixed", starting_policy, 1024, [0.5, 1])
 @pytest.fixture(scope="module")
 def stored():
     return tiny_study.TinyStudy(Results(tiny_study.RESULTS, train=False))
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return smollm_study.SmolStudies(Results(smollm_study.RESULTS, train=False))
 
 
 @pytest.mark.parametrize("regime", ["mixed", "open"])
@@ -119,14 +125,34 @@ def test_a_set_up_matches_the_baseline_only_once_its_pass_at_8_does_too():
     assert needed(0.8, 0.4) is None
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [("recommended", BEST), ("quickstart", VIGOR), ("gsm8k", VIGOR), ("single-gpu-24gb", VIGOR)],
-)
-def test_each_starter_has_a_method_that_was_measured(stored, name, method):
-    config, (measured,) = load_config(ROOT / f"configs/{name}.toml"), stored.arms[method].candidates
-    assert config.recipe() == changed(measured, prompts=config.batch.prompts).recipe()
-    assert config.replay.updates >= 3
+@pytest.mark.parametrize("name", ["recommended", "quickstart", "gsm8k", "single-gpu-24gb"])
+def test_each_config_has_a_method_that_was_measured(smol, name):
+    config = load_config(ROOT / f"configs/{name}.toml")
+    for study in smol.studies.values():
+        measured = study.setups[BEST if name == "recommended" else smollm_study.STARTER]
+        assert config.recipe() == changed(measured, prompts=config.batch.prompts).recipe()
+        assert config.replay.updates == measured.replay_updates
+        assert config.replay.batches == measured.replay_batches
+        if name == "recommended":
+            assert config.optimizer.warmup_steps == measured.warmup_steps
+
+
+def test_the_starters_match_plain_grpo_on_fewer_rollouts(smol):
+    for start in smol.studies:
+        curves, budget = smol.curves(start), smollm_study.BUDGET
+        needed = report.rollouts_to_match(curves[smollm_study.STARTER], curves[PLAIN], budget)
+        assert needed.mean < budget
+
+
+def test_warm_up_raises_the_learning_rate_in_equal_parts():
+    def first_change(warmup_steps):
+        policy = starting_policy("mixed")
+        before = parameters_to_vector(policy.parameters())
+        next(TrainingRun(policy, Setup(lr=0.004, warmup_steps=warmup_steps), seed=0).steps())
+        return (parameters_to_vector(policy.parameters()) - before).abs().max().item()
+
+    # Adam's first update moves a weight by the learning rate.
+    assert [first_change(1), first_change(4)] == pytest.approx([0.004, 0.001], rel=0.01)
 
 
 def test_init_writes_the_demos_method(tmp_path):
@@ -135,10 +161,11 @@ def test_init_writes_the_demos_method(tmp_path):
     assert (written.recipe(), written.replay) == (demo.recipe(), demo.replay)
 
 
-def test_the_manual_shows_the_stored_runs(stored):
+def test_the_manual_shows_the_stored_runs(stored, smol):
     manual = (ROOT / "docs/learning.md").read_text()
     for regime in stored.studies:
         assert report.cost_table(stored.curves(regime), tiny_study.BUDGET) in manual
-    smol = smollm_study.SmolStudies(Results(smollm_study.RESULTS, train=False))
     for start in smol.studies:
         assert report.cost_table(smol.curves(start), smollm_study.BUDGET) in manual
+    assert smol.allocation_table() in manual
+    assert smol.long_runs_table() in manual
