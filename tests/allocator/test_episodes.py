@@ -221,3 +221,15 @@ async def test_episodes_that_cannot_fit_the_journal_fail_early(start):
         if turn.is_success:
             await service.post(episode, "result", turns=[turn.json()["id"]], reward=1)
     assert "by its first" in (await api.until(lambda progress: progress["error"]))["error"]
+
+
+async def test_a_turn_that_skips_its_look_up_is_still_checked_when_it_is_stored(start, shared):
+    one, other = Service(await start(**shared)), Service(await start(**shared))
+    await one.api.submit(agent_batch())
+    episode, ended = await one.take(2)
+    root = await one.turn(episode, [1])
+    elsewhere = await other.turn(episode, [2], root)
+    assert await one.turn(episode, [2], root) == elsewhere
+
+    await other.finish(ended, last := await one.turn(ended, [1]), reward=0)
+    assert (await one.post(ended, "turns", context_ids=[2], parent=last["id"])).status_code == 409

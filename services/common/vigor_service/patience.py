@@ -50,8 +50,10 @@ class PatientResponse(Response):
 
         try:
             while not body.done():
+                # To a whole second, so that the newlines of all responses share a wake-up.
+                wait_s = self._keep_alive_s + -asyncio.get_running_loop().time() % 1
                 await asyncio.wait(
-                    [body, left], timeout=self._keep_alive_s, return_when=asyncio.FIRST_COMPLETED
+                    [body, left], timeout=wait_s, return_when=asyncio.FIRST_COMPLETED
                 )
                 if left.done():
                     return

@@ -38,11 +38,23 @@ class BatchView:
     """The id and temperature of each prompt that has had a turn here."""
 
 
+class _JustStored(NamedTuple):
+    """This replica has stored a turn of a needed episode, and nothing has continued it here.
+
+    The next turn then skips its look-up. Storing it still checks the lease, and keeps any turn that
+    another replica has stored meanwhile.
+    """
+
+    attempt: int
+    stored_bytes: int
+
+
 class _TurnTokens(NamedTuple):
     """All the tokens up to the end of a turn, and the engine that has them cached."""
 
     token_ids: EncodedTokens
     home: Link | None
+    just_stored: _JustStored | None = None
 
 
 class Turns:
@@ -76,8 +88,12 @@ class Turns:
         """Returns once the turn is journalled. Raises `AttemptLost` and `PromptError`."""
         context = records.pack_tokens(asked.context_ids)
         key = turn_key(asked, context)
-        stored, is_guess, stored_bytes = await self._journal.find_turn(episode, key)
-        branch = await self._branch(episode, asked.parent)
+        branch = self._cached_branch(episode, asked.parent)
+        if branch and branch.just_stored and branch.just_stored.attempt == episode.attempt:
+            stored, is_guess, stored_bytes = None, False, branch.just_stored.stored_bytes
+        else:
+            stored, is_guess, stored_bytes = await self._journal.find_turn(episode, key)
+        branch, just_stored = branch or await self._read_branch(episode, asked.parent), None
         token_ids, home = branch.token_ids.plus(asked.context_ids), branch.home
         if stored is None:
             batch = await self.batch(episode)
@@ -88,10 +104,13 @@ class Turns:
             blob = records.encode_trajectory(reply.model_copy(update={"text": ""}))
             turn = records.encode(StoredTurn(asked.parent, context, blob))
             stored = await self._journal.put_turn(episode, key, turn)
+            if stored is None and not is_guess:
+                just_stored = _JustStored(episode.attempt, stored_bytes + len(turn))
         if stored is not None:
             reply = records.decode_trajectory(records.decode(stored, type=StoredTurn).reply)
         turn_id = id_of_turn(key, reply)
-        self._remember(episode, turn_id, _TurnTokens(token_ids.plus(reply.token_ids), home))
+        token_ids = token_ids.plus(reply.token_ids)
+        self._remember(episode, turn_id, _TurnTokens(token_ids, home, just_stored))
         return TurnReply.model_construct(
             id=turn_id, token_ids=reply.token_ids, finish_reason=reply.finish_reason
         )
@@ -128,11 +147,14 @@ class Turns:
         seed = slot_seed(settings.seed, settings.step, f"{prompt_id}/{index}/{key}", 0)
         return await session.generate(prepared, seed, Priority(needed=not is_guess)), prepared.home
 
-    async def _branch(self, episode: EpisodeAttempt, turn_id: str | None) -> _TurnTokens:
+    def _cached_branch(self, episode: EpisodeAttempt, turn_id: str | None) -> _TurnTokens | None:
         """Taken out of the cache, since a turn is seldom continued twice."""
         if turn_id is not None and (cached := self._branches.pop(_key(episode, turn_id), None)):
             self._cached_tokens -= len(cached.token_ids)
             return cached
+        return None
+
+    async def _read_branch(self, episode: EpisodeAttempt, turn_id: str | None) -> _TurnTokens:
         parts = []
         while turn_id is not None:
             name = blob_of_turn(episode.name, turn_id)
