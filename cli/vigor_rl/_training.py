@@ -99,9 +99,8 @@ def _move(source: Path, target: Path) -> None:
     """Whole or not at all, since a run that is under way may be reading the same file."""
     with files.writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{secrets.token_hex(6)}.partial")
+    with files.replacing(target, writer=f".{secrets.token_hex(6)}") as draft:
         shutil.move(source, draft)
-        draft.replace(target)
 
 
 def _how_to_go_on(folder: RunFolder) -> str:

@@ -93,8 +93,9 @@ class Turns:
             stored, is_guess, stored_bytes = None, False, branch.just_stored.stored_bytes
         else:
             stored, is_guess, stored_bytes = await self._journal.find_turn(episode, key)
-        branch, just_stored = branch or await self._read_branch(episode, asked.parent), None
+        branch = branch or await self._read_branch(episode, asked.parent)
         token_ids, home = branch.token_ids.plus(asked.context_ids), branch.home
+        just_stored = None
         if stored is None:
             batch = await self.batch(episode)
             _require_room(batch.settings, stored_bytes + len(context))

@@ -9,7 +9,7 @@ from typing import Any
 from vigor_proto import VigorError
 from vigor_trainer.data.sampled_rows import EPISODES
 from vigor_trainer.sample_command.store import SampleStore, checksum_of
-from vigor_trainer.store.files import draft_of, writing
+from vigor_trainer.store.files import replacing, writing
 
 Pair = dict[str, Any]
 
@@ -28,15 +28,14 @@ def export_pairs(path: Path, store: SampleStore) -> int:
     """Returns how many were written."""
     require_own_export(path, store)
     count = checksum = 0
-    with writing(path):
-        with draft_of(path).open("wb") as file:
+    with replacing(path) as draft:
+        with draft.open("wb") as file:
             for row, facts in _rows_with_facts(store):
                 for line in dict.fromkeys(map(json.dumps, _pairs(row, facts))):
                     file.write(encoded := line.encode() + b"\n")
                     count, checksum = count + 1, zlib.crc32(encoded, checksum)
         store.state.exports = list({*store.state.exports, checksum})
         store.commit()
-        draft_of(path).replace(path)
     return count
 
 
