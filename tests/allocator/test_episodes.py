@@ -1,5 +1,6 @@
 """The allocator's side of episodes. The tests play the agents service by hand."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -180,6 +181,21 @@ async def test_look_ahead_starts_only_episodes_that_have_no_side_effects(either,
         guess, *_ = await service.take(1)
         await either.delete("/v1/batches/batch")
         assert len((await service.claim(0, [straggler, guess])).json()["lost"]) == 2
+
+
+async def test_parallel_branches_share_the_bytes_that_an_episode_may_store(either):
+    service = Service(either)
+    limits = {"episode": {"max_turns": 1, "max_tokens": 64}, "sampling": {"max_tokens": 4}}
+    await either.submit(agent_batch(1, **limits))
+    (episode,) = await service.take(1)
+    # Each context takes 2,000 bytes, and these limits leave the episode 10,752.
+    asked = [{"context_ids": [token] * 500} for token in range(1, 13)]
+    replies = await asyncio.gather(*(service.post(episode, "turns", **each) for each in asked))
+    kept = [each for each, reply in zip(asked, replies, strict=True) if reply.is_success]
+    refused = [reply for reply in replies if not reply.is_success]
+    assert 4 <= len(kept) <= 5
+    assert all(r.status_code == 422 and "episode.max_tokens" in r.text for r in refused)
+    assert (await service.post(episode, "turns", **kept[0])).is_success
 
 
 async def test_what_cannot_be_served_is_refused_by_name(api, engine):

@@ -16,6 +16,7 @@ from vigor_allocator.journal import records
 from vigor_allocator.journal.episodes import (
     AttemptLost,
     EpisodeAttempt,
+    EpisodeFull,
     agent_key,
     slot_of,
 )
@@ -148,6 +149,9 @@ def _as_problems() -> Iterator[None]:
         yield
     except AttemptLost:
         raise ProblemError(409, "the episode has ended, or gone on to another attempt") from None
+    except EpisodeFull:
+        detail = "the episode's turns are far past the batch's episode.max_tokens"
+        raise ProblemError(422, detail) from None
     except PromptTooLong as error:
         raise ProblemError(413, str(error)) from None
     except (PromptError, PoolError) as error:

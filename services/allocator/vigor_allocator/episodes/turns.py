@@ -38,23 +38,17 @@ class BatchView:
     """The id and temperature of each prompt that has had a turn here."""
 
 
-class _JustStored(NamedTuple):
-    """This replica has stored a turn of a needed episode, and nothing has continued it here.
-
-    The next turn then skips its look-up. Storing it still checks the lease, and keeps any turn that
-    another replica has stored meanwhile.
-    """
-
-    attempt: int
-    stored_bytes: int
-
-
 class _TurnTokens(NamedTuple):
     """All the tokens up to the end of a turn, and the engine that has them cached."""
 
     token_ids: EncodedTokens
     home: Link | None
-    just_stored: _JustStored | None = None
+    stored_in_attempt: int | None = None
+    """Set if this replica has just stored the turn, for a needed episode.
+
+    The next turn of that attempt then skips its look-up. Storing it still checks the lease, and
+    keeps any turn that another replica has stored meanwhile.
+    """
 
 
 class Turns:
@@ -85,33 +79,35 @@ class Turns:
         return records.decode(prompt, type=StoredPrompt), records.decode(task, type=StoredTask)
 
     async def take(self, episode: EpisodeAttempt, asked: TurnRequest) -> TurnReply:
-        """Returns once the turn is journalled. Raises `AttemptLost` and `PromptError`."""
+        """Returns once the turn is journalled.
+
+        Raises `AttemptLost`, `EpisodeFull` and `PromptError`.
+        """
         context = records.pack_tokens(asked.context_ids)
         key = turn_key(asked, context)
         branch = self._cached_branch(episode, asked.parent)
-        if branch and branch.just_stored and branch.just_stored.attempt == episode.attempt:
-            stored, is_guess, stored_bytes = None, False, branch.just_stored.stored_bytes
+        if branch and branch.stored_in_attempt == episode.attempt:
+            stored, is_guess = None, False
         else:
-            stored, is_guess, stored_bytes = await self._journal.find_turn(episode, key)
+            stored, is_guess = await self._journal.find_turn(episode, key)
         branch = branch or await self._read_branch(episode, asked.parent)
         token_ids, home = branch.token_ids.plus(asked.context_ids), branch.home
-        just_stored = None
+        stored_in_attempt = None
         if stored is None:
             batch = await self.batch(episode)
-            _require_room(batch.settings, stored_bytes + len(context))
             reply, home = await self._generate(
                 episode, batch, asked, key, _TurnTokens(token_ids, home), is_guess=is_guess
             )
             blob = records.encode_trajectory(reply.model_copy(update={"text": ""}))
             turn = records.encode(StoredTurn(asked.parent, context, blob))
-            stored = await self._journal.put_turn(episode, key, turn)
+            stored = await self._journal.put_turn(episode, key, turn, _max_bytes(batch.settings))
             if stored is None and not is_guess:
-                just_stored = _JustStored(episode.attempt, stored_bytes + len(turn))
+                stored_in_attempt = episode.attempt
         if stored is not None:
             reply = records.decode_trajectory(records.decode(stored, type=StoredTurn).reply)
         turn_id = id_of_turn(key, reply)
         token_ids = token_ids.plus(reply.token_ids)
-        self._remember(episode, turn_id, _TurnTokens(token_ids, home, just_stored))
+        self._remember(episode, turn_id, _TurnTokens(token_ids, home, stored_in_attempt))
         return TurnReply.model_construct(
             id=turn_id, token_ids=reply.token_ids, finish_reason=reply.finish_reason
         )
@@ -186,9 +182,8 @@ def _key(episode: EpisodeAttempt, turn_id: str) -> tuple[str, str]:
     return episode.batch_attempt, f"{episode.name}:{turn_id}"
 
 
-def _require_room(settings: BatchSettings, size: int) -> None:
+def _max_bytes(settings: BatchSettings) -> int:
     """The agents service keeps to the limits exactly. This bounds what any caller can store."""
     limits = settings.episode
     tokens = limits.max_tokens + settings.sampling.max_tokens
-    if size > _STORED_ATTEMPTS * (tokens * _BYTES_A_TOKEN + limits.max_turns * _BYTES_A_TURN):
-        raise PromptError("the episode's turns are far past the batch's episode.max_tokens")
+    return _STORED_ATTEMPTS * (tokens * _BYTES_A_TOKEN + limits.max_turns * _BYTES_A_TURN)

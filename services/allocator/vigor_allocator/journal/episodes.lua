@@ -119,7 +119,7 @@ end
 function op.find_turn()
   local episode = held(unpack(options.episode))
   if not episode then return false end
-  return { get(options.blob), episode.guess and 1 or 0, episode.size }
+  return { get(options.blob), episode.guess and 1 or 0 }
 end
 
 function op.put_turn()
@@ -127,6 +127,7 @@ function op.put_turn()
   if not episode then return false end
   local first = get(options.blob)
   if first then return { first } end
+  if episode.size + #ARGV[3] > options.max_bytes then return 'full' end
   if is_at_maxmemory then return 'maxmemory' end
   redis.call('HSET', batch, options.blob, ARGV[3],
     'l:' .. name, (get('l:' .. name) or '') .. ' ' .. options.blob)

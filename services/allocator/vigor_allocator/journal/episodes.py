@@ -18,6 +18,10 @@ class AttemptLost(Exception):
     """The episode was dropped, or has gone on to another attempt."""
 
 
+class EpisodeFull(Exception):
+    """A turn would take the episode past the bytes that it may store."""
+
+
 class EpisodeAttempt(NamedTuple):
     batch_id: str
     batch_attempt: str
@@ -36,8 +40,7 @@ class Offer(NamedTuple):
 class FoundTurn(NamedTuple):
     blob: bytes | None
     is_guess: bool
-    """Of its episode, like `stored_bytes`."""
-    stored_bytes: int
+    """Of its episode."""
 
 
 def episode_name(prompt: int, index: int) -> str:
@@ -80,8 +83,13 @@ class EpisodeJournal(ABC):
     async def find_turn(self, episode: EpisodeAttempt, turn_id: str) -> FoundTurn: ...
 
     @abstractmethod
-    async def put_turn(self, episode: EpisodeAttempt, turn_id: str, blob: bytes) -> bytes | None:
-        """Returns the turn that was stored first, if this one was not."""
+    async def put_turn(
+        self, episode: EpisodeAttempt, turn_id: str, blob: bytes, max_bytes: int
+    ) -> bytes | None:
+        """Returns the turn that was stored first, if this one was not.
+
+        Raises `EpisodeFull` if the episode's turns, of all its attempts, would pass `max_bytes`.
+        """
 
     @abstractmethod
     async def end_episode(self, episode: EpisodeAttempt, result: bytes, *, may_retry: bool) -> None:

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from vigor_allocator.journal.episodes import AttemptLost, EpisodeAttempt, FoundTurn, turn_blob
+from vigor_allocator.journal.episodes import (
+    AttemptLost,
+    EpisodeAttempt,
+    EpisodeFull,
+    FoundTurn,
+    turn_blob,
+)
 from vigor_allocator.journal.memory_episodes import EpisodeQueue
 from vigor_allocator.journal.records import Header, Totals, decode, encode
 from vigor_allocator.journal.store import (
@@ -242,12 +248,16 @@ class MemoryJournal(Journal):
     async def find_turn(self, episode: EpisodeAttempt, turn_id: str) -> FoundTurn:
         stored = (batch := self._of(episode)).episodes.held(episode.name, episode.attempt)
         blob = batch.blobs.get(turn_blob(episode.name, turn_id))
-        return FoundTurn(blob, stored.is_guess, stored.size)
+        return FoundTurn(blob, stored.is_guess)
 
-    async def put_turn(self, episode: EpisodeAttempt, turn_id: str, blob: bytes) -> bytes | None:
+    async def put_turn(
+        self, episode: EpisodeAttempt, turn_id: str, blob: bytes, max_bytes: int
+    ) -> bytes | None:
         stored = (batch := self._of(episode)).episodes.held(episode.name, episode.attempt)
         if (name := turn_blob(episode.name, turn_id)) in batch.blobs:
             return batch.blobs[name]
+        if stored.size + len(blob) > max_bytes:
+            raise EpisodeFull
         batch.blobs[name] = blob
         stored.turn_blobs.append(name)
         stored.size += len(blob)

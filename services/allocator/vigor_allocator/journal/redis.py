@@ -13,6 +13,7 @@ from vigor_allocator.journal.episodes import (
     RETRY_PAUSES_S,
     AttemptLost,
     EpisodeAttempt,
+    EpisodeFull,
     FoundTurn,
     turn_blob,
 )
@@ -242,12 +243,16 @@ class RedisJournal(Journal):
 
     async def find_turn(self, episode: EpisodeAttempt, turn_id: str) -> FoundTurn:
         name = turn_blob(episode.name, turn_id)
-        blob, is_guess, size = await self._as_holder(episode, "find_turn", blob=name)
-        return FoundTurn(blob or None, bool(is_guess), size)
+        blob, is_guess = await self._as_holder(episode, "find_turn", blob=name)
+        return FoundTurn(blob or None, bool(is_guess))
 
-    async def put_turn(self, episode: EpisodeAttempt, turn_id: str, blob: bytes) -> bytes | None:
+    async def put_turn(
+        self, episode: EpisodeAttempt, turn_id: str, blob: bytes, max_bytes: int
+    ) -> bytes | None:
         name = turn_blob(episode.name, turn_id)
-        first = await self._as_holder(episode, "put_turn", blob, blob=name)
+        first = await self._as_holder(episode, "put_turn", blob, blob=name, max_bytes=max_bytes)
+        if first == b"full":
+            raise EpisodeFull
         if first == b"maxmemory":
             raise JournalUnavailable(_AT_MAXMEMORY)
         return bytes(first[0]) if first else None
