@@ -23,6 +23,7 @@ from tests.support.simulated_engine import SimulatedEngine
 from vigor_client import AllocatorError, Client
 from vigor_rl._training import prepare
 from vigor_trainer.inputs import check_inputs
+from vigor_verifier.special_tokens import without_final_tokens
 
 FIRST, REWARD, AGENT, SERVE = examples("docs/python.md", "python")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +55,8 @@ class Notebook:
             shown.append(content.get("text") or "\n".join(content.get("traceback", ())))
             on_output("".join(shown))
 
-        self.client.execute_interactive(cell, output_hook=show, timeout=400)
+        # With `stop_on_error`, the kernel drops a cell that arrives just after a failed one.
+        self.client.execute_interactive(cell, output_hook=show, stop_on_error=False, timeout=400)
         return "".join(shown)
 
     def processes(self):
@@ -167,10 +169,12 @@ def test_the_manuals_calls_pass_a_runs_checks_and_its_model_is_served(
     monkeypatch.setattr(vigor_rl, "serve", serve_from_a_thread_that_ends)
     exec(SERVE.replace("run.model_dir", repr(str(tiny_model))), names)
     _, custom = names["result"].groups
-    assert [each.reward for each in custom.rollouts] == [
-        -len(r.text) / 100 for r in custom.rollouts
-    ]
-    assert set(psutil.Process().children()) == before and not clients[0].logs.exists()
+    # The batch has no seed, and about 1% of a random model's rollouts end in `<pad>`.
+    texts = [without_final_tokens(each.text) for each in custom.rollouts]
+    assert [each.reward for each in custom.rollouts] == [-len(text) / 100 for text in texts]
+    assert any(texts)
+    # An earlier test's child may have been reaped since.
+    assert set(psutil.Process().children()) <= before and not clients[0].logs.exists()
     wait_until_gone(names["processes"])
 
 
