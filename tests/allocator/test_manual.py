@@ -1,10 +1,8 @@
 import asyncio
 import json
 import os
-import re
 
 from tests.support.docs import blocks, examples
-from tests.support.processes import ROOT
 from vigor_cli.commands.serve import parse_settings
 
 
@@ -41,10 +39,9 @@ async def test_the_curl_examples_work_and_answer_as_shown(api):
     ]
 
 
-def test_the_manuals_command_and_defaults_are_the_real_ones():
-    [command] = examples("docs/allocator.md", "sh")
-    assert parse_settings("allocator", command.replace("\\", "").split()[3:]).redis
-    listed = re.findall(r"\| `--([a-z-]+)` \| (\d+)", (ROOT / "docs/allocator.md").read_text())
-    defaults = parse_settings("allocator", [])
-    assert listed
-    assert all(getattr(defaults, flag.replace("-", "_")) == int(value) for flag, value in listed)
+def test_the_manuals_three_services_find_each_other():
+    [script] = examples("docs/operations.md", "sh")
+    commands = [line.removesuffix("&").split()[2:] for line in script.splitlines()]
+    engine, verifier, allocator = (parse_settings(name, flags) for name, *flags in commands)
+    assert allocator.engine == [f"http://127.0.0.1:{engine.port}"]
+    assert allocator.verifier == [f"http://127.0.0.1:{verifier.port}"]

@@ -10,6 +10,7 @@ def test_the_sdk_page_runs():
         vigor_server("verifier", "--workers=1") as verifier,
         vigor_server("allocator", "--engine", engine.url, "--verifier", verifier.url) as allocator,
     ):
-        for example in examples("docs/sdk.md", "python"):
+        batch, stream, _, _, training = examples("docs/sdk.md", "python")
+        for example in (batch, stream, training):
             exec(example.replace("http://127.0.0.1:8700", allocator.url), names)
     assert names["groups"].summary.rollouts == 128

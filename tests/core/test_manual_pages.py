@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint
 
 import pytest
 
-from tests.support.docs import examples
+from tests.support.docs import example, examples
 from tests.support.plans import scripted
 from tests.support.processes import ROOT
 from vigor_cli.main import main
@@ -62,7 +62,7 @@ def test_the_config_example_is_valid():
 def test_the_simulate_examples_run_on_a_run_of_the_demo(tmp_path, capsys):
     shutil.copy(ROOT / "tests/fixtures/simulate/demo-vigor.jsonl", tmp_path / "history.jsonl")
     shutil.copy(ROOT / "configs/quickstart.toml", tmp_path / "config.toml")
-    for line in examples("docs/simulate.md", "sh")[0].splitlines():
+    for line in example("docs/compare.md", "vigor simulate").splitlines():
         arguments = shlex.split(line.replace("runs/quickstart", str(tmp_path)))[1:]
         assert main([*arguments, "--repeats=3", "--steps=3"]) == 0
     shown = capsys.readouterr().out

@@ -2,10 +2,8 @@
 
 import json
 import re
-import shlex
 import shutil
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,11 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.docs import examples
 from tests.support.engine_parts import save_adapter
 from tests.support.processes import vigor_server, wait_until
 from tests.support.tiny_models import save_tiny_model
-from vigor_cli.commands.serve import parse_settings
 from vigor_engine.engine import open_engine
 from vigor_engine.settings import Settings
 from vigor_proto import VigorError
@@ -403,11 +399,3 @@ async def test_a_model_that_cannot_be_loaded_is_one_message(tmp_path):
     with pytest.raises(VigorError, match=rf"^cannot load the model {tmp_path}: [^\n]+$"):
         async with open_engine(Settings(model=str(tmp_path))):
             pass
-
-
-def test_the_manuals_examples_work(server):
-    serve, request = examples("docs/builtin-engine.md", "sh")
-    port = parse_settings("engine", shlex.split(serve)[3:]).port
-    request = request.replace(f"localhost:{port}", f"127.0.0.1:{server.port}")
-    reply = subprocess.run(request, shell=True, capture_output=True, check=True, timeout=120)
-    assert len(json.loads(reply.stdout)["choices"]) == 2

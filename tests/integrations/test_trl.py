@@ -293,7 +293,7 @@ def test_another_version_of_trl_is_refused(monkeypatch):
 
 
 def test_the_manuals_commands():
-    (script,) = examples("docs/trl.md", "sh")
+    (script,) = examples("docs/integrations.md", "sh")
     commands = [shlex.split(line.removesuffix("&")) for line in script.splitlines()]
     engine, allocator = (parse_settings(words[2], words[3:]) for words in commands)
     assert allocator.engine == [f"http://127.0.0.1:{engine.port}"]
@@ -301,7 +301,7 @@ def test_the_manuals_commands():
 
 def test_the_manuals_example(tiny_model, allocator, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = examples("docs/trl.md", "python")
+    (code,) = examples("docs/integrations.md", "python")
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))
     exec(code.replace("http://127.0.0.1:8700", allocator), names := {})
     assert names["trainer"].state.global_step == 2

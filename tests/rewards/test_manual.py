@@ -1,4 +1,4 @@
-"""The examples of docs/rewards.md and its reference page, on a real verifier and allocator."""
+"""The examples of rewards in docs/rewards.md and docs/sdk.md, on a real verifier and allocator."""
 
 import shlex
 import tomllib
@@ -8,6 +8,7 @@ import httpx
 from tests.support.docs import example, examples
 from tests.support.processes import vigor_server
 from tests.support.simulated_engine import SimulatedEngine
+from vigor_client import Client
 from vigor_proto import MathTask, VerifyItem
 from vigor_trainer.config import Config
 from vigor_trainer.data import Example
@@ -18,13 +19,13 @@ REPLY = r"\boxed{\text{half a dozen, please}}, please"
 CONFIGS = [
     example("docs/rewards.md", "[rewards.format]"),
     example("docs/rewards.md", "[rewards.polite]"),
-    example("docs/rewards-reference.md", "second_opinion"),
+    '[judge]\nurl = "http://judge/v1"\nmodel = "m"\nsecond_opinion = true',
 ]
 
 
 def test_the_rewards_page_runs(judge, tmp_path):
     (file := tmp_path / "reward.py").write_text(example("docs/rewards.md", "def brevity"))
-    [command] = examples("docs/rewards-reference.md", "sh")
+    [command] = examples("docs/sdk.md", "sh")
     command = command.replace("http://127.0.0.1:8000/v1", judge.url).replace("reward.py", str(file))
     flags = [*shlex.split(command)[3:], "--workers=1"]
     items, names = [], {}
@@ -38,8 +39,9 @@ def test_the_rewards_page_runs(judge, tmp_path):
         vigor_server("allocator", "--engine", engine.url, "--verifier", verifier.url) as allocator,
     ):
         reply = httpx.post(f"{verifier.url}/v1/verify", json={"items": items}, timeout=120)
-        for program in examples("docs/rewards-reference.md", "python"):
-            exec(program.replace("http://127.0.0.1:8700", allocator.url), names)
+        with Client(allocator.url) as names["client"]:
+            exec(example("docs/sdk.md", "def short_poems"), names)
+            exec(example("docs/sdk.md", '"type": "parts"'), names)
     [shaped], [judged], [second_opinion] = reply.json()["results"]
     assert shaped["rewards"] == {"correct": 0, "format": 1, "length": -0.5}
     assert judged["rewards"] == {"correct": 0, "polite": 1}

@@ -13,6 +13,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m tools.gpu_check",
         description="Checks and times the trainer and the built-in engine on one GPU.",
+        epilog="The check downloads nothing. A machine with no network needs torch 2.11 or later, "
+        "transformers, accelerate, NumPy, SciPy, PyArrow, mpmath and psutil. Gather the other "
+        "wheels with `make gpu-kit` (for Python 3.12, or GPU_PYTHON_VERSION), copy the clone "
+        "over, and pass --kit .cache/gpu-kit. Nothing is installed there.",
     )
     parser.add_argument("--out", type=Path, required=True, help="for results.json and log.txt")
     parser.add_argument(
