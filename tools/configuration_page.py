@@ -39,7 +39,7 @@ repeats takes commas in its variable, and a switch is turned off by `--no-`, as 
 def configuration_page() -> str:
     parts = [_INTRODUCTION]
     for title, model in config_tables():
-        parts += [f"{'###' if ' ' in title else '##'} `{title}`\n", _describe(title, model)]
+        parts += _section(title, model)
     common = {name: field for name, field in ServerSettings.model_fields.items() if name != "port"}
     parts += [_SERVERS, "### Every server\n", _table("flag", _as_flags(common))]
     for service in SERVICES:
@@ -71,10 +71,18 @@ def _nested_tables(path: str, field: FieldInfo) -> Iterator[tuple[str, type[Base
                 yield from _nested_tables(f"{path}.{name}", inner)
 
 
-def _describe(title: str, model: type[BaseModel] | None) -> str:
+def _section(title: str, model: type[BaseModel] | None) -> list[str]:
+    """A method gets only its keys here, since another page says what it does."""
     if model is None:
-        return _one_line(Config.model_fields[title.strip("[]")].description) + "\n"
-    return "\n".join(filter(None, [_summary(model), _table("key", model.model_fields)]))
+        section = title.strip("[]")
+        names = ", ".join(f"`{name}`" for name in METHODS[section])
+        page = "Objective" if section == "advantage" else "Strategies"
+        description = _one_line(Config.model_fields[section].description)
+        return [f"## `{title}`\n", f"{description} See [{page}]({page.lower()}.md) for {names}.\n"]
+    table = _table("key", model.model_fields)
+    if " " in title:
+        return [f"### `{title}`\n", table] if table else []
+    return [f"## `{title}`\n", _summary(model), table]
 
 
 def _summary(model: type[BaseModel]) -> str:
@@ -108,13 +116,15 @@ def _default(field: FieldInfo) -> str:
 def _allowed(field: FieldInfo) -> str:
     kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
     choices = [f"`{c}`" for k in kinds if get_origin(k) is Literal for c in get_args(k)]
-    bounds = [
-        f"{sign} {_number(getattr(rule, name))}"
+    bounds = {
+        sign: _number(getattr(rule, name))
         for rule in field.metadata
         for name, sign in _BOUNDS.items()
         if getattr(rule, name, None) is not None
-    ]
-    return ", ".join(choices + bounds)
+    }
+    if bounds.keys() == {"≥", "≤"}:
+        return f"{bounds['≥']} to {bounds['≤']}"
+    return ", ".join(choices + [f"{sign} {number}" for sign, number in bounds.items()])
 
 
 def _number(value: float) -> str:
