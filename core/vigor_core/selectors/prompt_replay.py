@@ -16,7 +16,7 @@ class PromptReplay(Selector):
     name: ClassVar[str] = "prompt_replay"
 
     share: Share = 0.5
-    """The most of a batch that is replayed."""
+    """The largest share of a batch that is filled with earlier prompts."""
     min_pass_rate: Share = 0.24
     """The lowest pass rate of a prompt that is replayed."""
     max_pass_rate: Share = 0.7

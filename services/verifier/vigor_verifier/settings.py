@@ -24,7 +24,7 @@ class Settings(JudgeSettings, CodeSettings, ServerSettings):
     workers: int = Field(default_factory=_default_workers, ge=1, le=1024)
     """Processes for each type of task. Default: one a core, up to 16."""
     max_pending: int = Field(16_384, ge=1)
-    """Completions waiting or being judged, from which new requests get a 429."""
+    """While this many completions are waiting or being judged, a new request gets 429."""
     math_cpu_s: float = Field(2, gt=0, le=600)
     """CPU time for one math completion. Past it, the completion is wrong."""
     math_memory_mb: int = Field(1024, ge=64)

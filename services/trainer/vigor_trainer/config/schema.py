@@ -42,7 +42,7 @@ class Config(LearningConfig):
     selector: Method
     """Which prompts a step gets: `name`, and that selector's settings. Default: `shuffle`."""
     strategy: Method
-    """How many rollouts each gets: `name`, and that strategy's settings. Default: `vigor`."""
+    """How many rollouts a prompt gets: `name`, and that strategy's settings. Default: `vigor`."""
     filter: Method | None = None
     """Keeps part of each group out of the loss, such as `pods`. Default: none."""
     advantage: Method
