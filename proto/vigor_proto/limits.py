@@ -17,3 +17,6 @@ MAX_JSON_DEPTH = 64
 # vLLM and SGLang close theirs after 5 s.
 CLIENT_KEEP_ALIVE_S = 2.0
 SERVER_KEEP_ALIVE_S = 75
+
+READ_TIMEOUT_HEADER = "x-stainless-read-timeout"
+"""How many seconds of silence a caller accepts. OpenAI's and Anthropic's clients send it."""

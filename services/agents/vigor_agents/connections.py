@@ -14,8 +14,8 @@ from urllib.parse import SplitResult
 
 from vigor_proto.limits import CLIENT_KEEP_ALIVE_S
 
-# The gateway writes to a waiting request every few seconds.
-_SILENCE_S = 300
+READ_TIMEOUT_S = 300
+"""The gateway writes to a waiting request far more often."""
 
 _idle: defaultdict[SplitResult, deque[tuple[HTTPConnection, float]]] = defaultdict(deque)
 """With the time of the last use, oldest first. Threads share these through atomic calls alone."""
@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 def connection_to(url: SplitResult) -> Iterator[HTTPConnection]:
     """Read the whole response inside the block. After an error, the connection is closed."""
     connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
-    connection = _recently_used(url) or connect(url.netloc, timeout=_SILENCE_S)
+    connection = _recently_used(url) or connect(url.netloc, timeout=READ_TIMEOUT_S)
     try:
         yield connection
     except BaseException:

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from vigor_agents.connections import connection_to
+from vigor_agents.connections import READ_TIMEOUT_S, connection_to
+from vigor_proto.limits import READ_TIMEOUT_HEADER
 
 _OVER = ("max_turns", "max_tokens", "timeout", "episode_over")
 
@@ -45,7 +46,11 @@ class Episode:
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         url = urlsplit(self.base_url)
-        headers = {"authorization": f"Bearer {self.api_key}", "content-type": "application/json"}
+        headers = {
+            "authorization": f"Bearer {self.api_key}",
+            "content-type": "application/json",
+            READ_TIMEOUT_HEADER: str(READ_TIMEOUT_S),
+        }
         try:
             with connection_to(url) as connection:
                 connection.request("POST", url.path + path, _encoded(body), headers)

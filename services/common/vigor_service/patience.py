@@ -1,17 +1,29 @@
 """A response that may take minutes, and that no caller's read times out on."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from vigor_proto.errors import VigorError
+from vigor_proto.limits import READ_TIMEOUT_HEADER
 from vigor_service.problems import ProblemError
 
 # Well inside the shortest default timeout of common clients, which is httpx's 5 s.
 _KEEP_ALIVE_S = 2.0
+# Well inside the idle timeouts of common proxies, which start at 30 s.
+_RAREST_KEEP_ALIVE_S = 15.0
+
+
+def keep_alive_for(headers: Mapping[str, str]) -> float:
+    """Each newline wakes the caller, so one that states a long timeout gets fewer."""
+    try:
+        timeout_s = float(headers.get(READ_TIMEOUT_HEADER, 0))
+    except ValueError:
+        return _KEEP_ALIVE_S
+    return min(_RAREST_KEEP_ALIVE_S, max(_KEEP_ALIVE_S, timeout_s / 10))
 
 
 class PatientResponse(Response):

@@ -17,7 +17,7 @@ from vigor_agents.gateway.protocol import Exchange, decoder, error_body, event
 from vigor_agents.gateway.python_tool import PythonRequest, run_python
 from vigor_agents.play import Play
 from vigor_agents.upstream import Upstream
-from vigor_service.patience import PatientResponse
+from vigor_service.patience import PatientResponse, keep_alive_for
 from vigor_service.problems import ProblemError
 
 MODEL_NAME = "policy"
@@ -99,9 +99,10 @@ def _chat(read: Callable[[bytes], Exchange]) -> Handler:
                 return exchange.events(reply)
             return msgspec.json.encode(exchange.whole(reply))
 
+        keep_alive_s = keep_alive_for(http.headers)
         if exchange.is_streamed:
-            return PatientResponse(answer(), "text/event-stream", _late_error_event)
-        return PatientResponse(answer(), late_error=_late_error)
+            return PatientResponse(answer(), "text/event-stream", _late_error_event, keep_alive_s)
+        return PatientResponse(answer(), late_error=_late_error, keep_alive_s=keep_alive_s)
 
     return handle
 
