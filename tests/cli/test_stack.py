@@ -1,5 +1,7 @@
+import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from tests.support.processes import wait_until
 from vigor_cli.stack import local_stack
 from vigor_cli.stack.gpus import place
 from vigor_cli.stack.launches import engine_launch
+from vigor_cli.stack.ports import ReservedPorts
 from vigor_cli.stack.processes import ChildProcesses
 from vigor_proto import VigorError
 from vigor_trainer.config import Config
@@ -42,6 +45,18 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_reserved_port_goes_only_to_the_server_that_names_it():
+    with contextlib.closing(ReservedPorts()) as ports:
+        reserved = {ports.reserve() for _ in range(100)}
+        # If they were only found free, about 14 of these would get one of them.
+        for _ in range(2000):
+            with socket.create_server(("127.0.0.1", 0)) as stranger:
+                assert stranger.getsockname()[1] not in reserved
+        socket.create_server(("127.0.0.1", port := min(reserved))).close()
+        with pytest.raises(VigorError, match=f"port {port} is given to two servers"):
+            ports.reserve(port)
 
 
 def test_a_dead_child_is_quoted_from_this_run_only(tmp_path):

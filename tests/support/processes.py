@@ -1,5 +1,6 @@
 """Real processes on loopback ports, for tests and benchmarks."""
 
+import collections
 import contextlib
 import os
 import shutil
@@ -18,12 +19,20 @@ ROOT = Path(__file__).parents[2]
 VIGOR = [sys.executable, "-m", "vigor_cli"]
 # A parent-death signal comes when the starting thread ends, so one lasting thread starts them all.
 _STARTER = ThreadPoolExecutor(max_workers=1)
+_PORT_HOLDERS = collections.deque()
+_MOST_PORTS_HELD = 200
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, with nobody listening. Linux then gives it to no parallel test that asks for
+    a free port, but lets a server that names it bind it."""
+    _PORT_HOLDERS.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux" or len(_PORT_HOLDERS) > _MOST_PORTS_HELD:
+        _PORT_HOLDERS.popleft().close()
+    return port
 
 
 def wait_until(condition, what, timeout=120, pause=0.05):

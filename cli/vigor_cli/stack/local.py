@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import os
 import secrets
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from vigor_cli.stack import launches
 from vigor_cli.stack.cores import CoreKeeper, thread_variables
 from vigor_cli.stack.gpus import place, visible_gpus
 from vigor_cli.stack.launches import HOST, Launch
+from vigor_cli.stack.ports import ReservedPorts
 from vigor_cli.stack.processes import Child, ChildProcesses
 from vigor_cli.stack.scripts.launcher import EngineProbe, EngineWatch, key_for_engines
 from vigor_proto import VigorError
@@ -60,7 +60,7 @@ class LocalStack:
         """Of each service that was started, by its name."""
         self._services: dict[str, Child] = {}
         self._engines: dict[str, tuple[Launch, EngineWatch]] = {}
-        self._ports: set[int] = set()
+        self._ports = ReservedPorts()
         self._trainer_gpus: list[str] = []
         self._verifiers: list[str] = []
         self._agent_name = ""
@@ -117,6 +117,7 @@ class LocalStack:
     def close(self) -> None:
         for _, watch in self._engines.values():
             watch.close()
+        self._ports.close()
 
     def run(
         self, command: Sequence[str], env: Mapping[str, str], processes: int, stop_s: float
@@ -128,7 +129,7 @@ class LocalStack:
             "VIGOR_API_KEY": self.api_key,
             STARTED_AGENT: self._agent_name,
             "MASTER_ADDR": HOST,
-            "MASTER_PORT": str(self._port([])),
+            "MASTER_PORT": str(self._ports.reserve()),
             "WORLD_SIZE": str(processes),
             "LOCAL_WORLD_SIZE": str(processes),
             **env,
@@ -224,15 +225,4 @@ class LocalStack:
         """The `--port` among a user's arguments, or else a free one."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--port", type=int, default=0)
-        wanted = parser.parse_known_args(arguments)[0].port
-        while True:
-            try:
-                with socket.create_server((HOST, wanted)) as probe:
-                    port: int = probe.getsockname()[1]
-            except (OSError, OverflowError):
-                raise VigorError(f"port {wanted} is already in use, or not allowed") from None
-            if port not in self._ports:
-                self._ports.add(port)
-                return port
-            if wanted:
-                raise VigorError(f"port {wanted} is given to two servers")
+        return self._ports.reserve(parser.parse_known_args(arguments)[0].port)
