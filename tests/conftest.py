@@ -1,8 +1,11 @@
 import os
 import signal
+import tempfile
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support.processes import redis_server
 
@@ -18,6 +21,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants in whichever of our modules are imported by then. Its examples
+# would change with the order of the tests and with any edit, and no setting turns that off.
+mock.patch.object(providers, "_get_local_constants", providers.Constants).start()
 
 TEARDOWN_LIMIT_S = 120
 
@@ -37,6 +43,20 @@ def pytest_runtest_teardown():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """For what torchrun, the engines and killed processes leave behind."""
+    # Not inside pytest's folder, whose path is too long for a Unix socket, and not around it.
+    tmp_path_factory.getbasetemp()
+    with (
+        tempfile.TemporaryDirectory(prefix="tests-", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture(scope="session")
