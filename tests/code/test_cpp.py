@@ -259,7 +259,9 @@ async def test_the_guards_hold(tmp_path, monkeypatch):
                 assert await attempt(probe, time_s=0.2 if limit == "time" else 10) == limit, probe
             assert not list(scratch.glob("*/*"))
             # Waiting for a CPU is not charged, so the program lasts past its limit.
-            workers = [p for p in psutil.Process().children() if str(scratch) in str(p.cmdline())]
+            # Unlike `cmdline`, `as_dict` does not raise for an earlier test's zombie.
+            children = psutil.Process().children()
+            workers = [p for p in children if str(scratch) in str(p.as_dict(["cmdline"]))]
             with on_a_busy_core(workers):
                 started = time.monotonic()
                 assert await attempt(NEEDS_CPU, time_s=0.5) == "allowed"

@@ -127,7 +127,7 @@ def test_the_next_run_gets_its_own_engine_and_fills_the_dashboard(project):
         silent.difference_update([query for query in silent if has_data(query)])
         return not silent
 
-    with httpx.Client(base_url="http://prometheus:9090/api/v1") as prometheus:
+    with httpx.Client(base_url="http://prometheus:9090/api/v1", timeout=60) as prometheus:
 
         def has_data(query):
             series = prometheus.get("/query", params={"query": query}).json()["data"]["result"]

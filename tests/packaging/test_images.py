@@ -9,6 +9,10 @@ from tests.support.processes import ROOT, Server, free_port
 pytestmark = pytest.mark.timeout(1500)
 
 
+def title_of(server):
+    return httpx.get(f"{server.url}/openapi.json", timeout=120).json()["info"]["title"]
+
+
 @pytest.mark.parametrize(("image", "probe"), [("allocator", "/healthz"), ("verifier", "/readyz")])
 def test_a_service_starts_without_torch(environment, image, probe):
     program, arguments = install_image(environment, image)
@@ -17,7 +21,7 @@ def test_a_service_starts_without_torch(environment, image, probe):
         environment.run(f"{program} prepare verifier --config {ROOT}/configs/gsm8k.toml --out out")
     port = free_port()
     with Server([program, *arguments], port, {"VIGOR_PORT": str(port)}, probe) as server:
-        assert httpx.get(f"{server.url}/openapi.json").json()["info"]["title"] == f"vigor {image}"
+        assert title_of(server) == f"vigor {image}"
 
 
 def test_the_agents_image_serves_an_agent_without_torch(environment, tiny_model):
@@ -30,4 +34,4 @@ def test_the_agents_image_serves_an_agent_without_torch(environment, tiny_model)
     with Server(
         [program, *arguments, *flags], port, {"VIGOR_PORT": str(port)}, "/healthz"
     ) as server:
-        assert httpx.get(f"{server.url}/openapi.json").json()["info"]["title"] == "vigor agents"
+        assert title_of(server) == "vigor agents"

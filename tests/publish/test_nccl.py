@@ -34,7 +34,8 @@ async def test_the_trainers_version_is_compared_with_each_engines(monkeypatch):
 def test_the_version_is_that_of_the_installed_library():
     assert nccl.loaded_version("/no/such/python") is None
     packages = list(ENVIRONMENTS.glob("sglang/lib/*/site-packages/nvidia_nccl_*.dist-info"))
-    if not packages:
+    # CI installs it while these tests run, and the stamp is written last.
+    if not (packages and (ENVIRONMENTS / "sglang/stamp").exists()):
         pytest.skip("needs the environment that `make test-engines` installs for SGLang")
     installed = re.search(r"-([\d.]+)\.dist-info", packages[0].name)[1]
     assert nccl.loaded_version(str(ENVIRONMENTS / "sglang/bin/python")) == installed

@@ -19,10 +19,11 @@ def test_vllm_scores_replies_and_sees_no_control_token_of_theirs():
         pytest.skip("these tests are offline, and `make demo` has not yet downloaded the model")
     model = Path(weights).parent
     with real_engine("vllm", model, context_length=1024) as server:
-        name = httpx.get(f"{server.url}/v1/models").json()["data"][0]["id"]
+        name = httpx.get(f"{server.url}/v1/models", timeout=120).json()["data"][0]["id"]
 
         def control_tokens(messages):
-            reply = httpx.post(f"{server.url}/tokenize", json={"model": name, "messages": messages})
+            body = {"model": name, "messages": messages}
+            reply = httpx.post(f"{server.url}/tokenize", json=body, timeout=120)
             return sum(token in (1, 2) for token in reply.json()["tokens"])
 
         honest, hostile = (judge_messages("r", "Hi", None, text) for text in ("Hello", ATTACK))

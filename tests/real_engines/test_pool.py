@@ -46,6 +46,7 @@ def ready(client):
 def batch(rollouts=4, **sampling):
     task = {"type": "custom", "name": "noise"}
     return {
+        "seed": 0,
         "prompts": [{"id": f"p{i}", "text": f"Prompt {i}:", "task": task} for i in range(8)],
         "strategy": {"name": "uniform", "rollouts": rollouts},
         "sampling": {"max_tokens": 8, **sampling},

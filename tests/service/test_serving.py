@@ -49,6 +49,7 @@ serve(settings, build)
 """
 PROMPT = {"id": "a", "text": "1 + 1", "task": {"type": "math", "answer": "2"}}
 JSON = {"content-type": "application/json"}
+KEY = {"authorization": "Bearer secret"}
 
 
 def echo_server(**variables):
@@ -60,7 +61,7 @@ def echo_server(**variables):
 def http():
     with (
         echo_server(VIGOR_API_KEY="secret", VIGOR_MAX_BODY_MB="1") as server,
-        httpx.Client(base_url=server.url, headers={"authorization": "Bearer secret"}) as client,
+        httpx.Client(base_url=server.url, headers=KEY, timeout=120) as client,
     ):
         yield client
 

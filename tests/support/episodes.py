@@ -81,7 +81,7 @@ def assert_trainer_scores_as_engines_did(client, folder, tolerance):
     ]
     sampling = {"max_tokens": 6, "temperature": 0.8}
     batch = {"prompts": prompts, "strategy": {"name": "uniform", "rollouts": 2}}
-    groups = client.run(batch | {"sampling": sampling}).groups
+    groups = client.run(batch | {"sampling": sampling, "seed": 0}).groups
     episodes = [rollout for group in groups for rollout in group.rollouts]
     assert [[turn.parent for turn in each.turns] for each in episodes] == [
         [None, 0, 0, 1, None]
