@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.processes import ROOT
-from tests.support.written_runs import WrittenRun, chat, group, page_data, rollout, sums
+from tests.support.written_runs import WrittenRun, chat, episode, group, page_data, rollout, sums
 from vigor_cli.main import main
 from vigor_proto import VigorError
 from vigor_trainer.report import curves, live, runs
@@ -99,6 +99,28 @@ def test_a_step_whose_groups_do_not_all_fit_says_so(run, monkeypatch):
     run.add_step([sums(row, [0, 0]) for row in range(4)])
     shown = report(run.folder.path)["groups"]
     assert 0 < len(shown["listed"]) < 4 and shown["steps_cut"] == 1
+
+
+@pytest.mark.parametrize(("steps", "rollouts", "turns"), [(2, 32, 300), (6, 1, 4000)])
+def test_a_group_of_megabytes_crowds_out_no_other(run, monkeypatch, steps, rollouts, turns):
+    monkeypatch.setattr(runs, "_GROUP_BYTES", 1_000_000)
+    long = episode([(turn - 1 if turn else None, "c" * 99, "r" * 99) for turn in range(turns)])
+    large = (group("large", "?", [long] * rollouts), None)
+    for step in range(1, steps + 1):
+        run.add_step([large if step == steps else sums(0, [0]), sums(1, [2, 3]), sums(2, [4])])
+    shown = report(run.folder.path)["groups"]
+    assert (shown["steps_shown"], shown["steps_cut"], len(shown["listed"])) == (steps, 0, 3 * steps)
+    first = shown["listed"][0]
+    assert (first["prompt_id"], first["group_size"]) == ("large", rollouts)
+    kept_turns = [len(each["turns"]) for each in first["rollouts"]]
+    assert 0 < sum(kept_turns) < rollouts * turns
+    assert first.get("lacks_turns", False) == (kept_turns[0] < turns)
+
+
+def test_the_first_scores_are_charted_with_their_error(run):
+    run.folder.metrics.append([{"step": 0, "eval_reward": 0.25, "eval_error": 0.125}])
+    run.add_step([sums(1, [2])], eval_reward=0.5, eval_error=0.0625)
+    assert floats(report(run.folder.path)["held_out"]["values"]["eval_error"]) == [0.125, 0.0625]
 
 
 def test_curves_keep_their_means_in_bounded_memory(monkeypatch):

@@ -14,6 +14,12 @@ _NEWEST_STEPS = 2
 """Their texts get as much room as those of a run that fits in the page."""
 _ROOMY_CHARACTERS = 200_000
 _TIGHT_CHARACTERS = 20_000
+_FEWEST_STEPS, _FEWEST_GROUPS = 8, 4
+"""However large they are, so many steps fit in the page, and so many groups in a step."""
+_SMALL_GROUP_BYTES = 50_000
+"""A group of this size is not made smaller for the sake of others."""
+_BYTES_A_CHARACTER = 6
+"""At most, in the page's JSON."""
 _GROUP_KEYS = ("step", "prompt_id", "source", "answer", "group_size")
 _ROLLOUT_KEYS = (
     *("completion", "reward", "rewards", "correct", "advantage", "answered", "found_answer"),
@@ -24,25 +30,28 @@ _ROLLOUT_KEYS = (
 class _StepGroups(NamedTuple):
     groups: list[Encoded]
     is_cut: bool
-    """Whether the step has further groups, which did not fit."""
+    """Whether the step has other groups, which did not fit."""
 
 
 class SampledGroups:
     def __init__(self, log: StepLog, most_bytes: int) -> None:
         self._log, self._most_bytes = log, most_bytes
-        self._cache: dict[tuple[int, int], _StepGroups] = {}
-        """The groups that the page last had, by their step and their limit of characters."""
+        self._cache: dict[tuple[int, int, int], _StepGroups] = {}
+        """The groups that the page last had, by the arguments of `_read`."""
 
     def for_page(self, steps: range) -> dict[str, Any]:
         size = self._log.path.stat().st_size if self._log.path.exists() else 0
         is_small = size <= self._most_bytes or len(steps) <= 2 * _NEWEST_STEPS
-        step_bytes = self._most_bytes // (1 if is_small else 8)
-        chosen: dict[tuple[int, int], _StepGroups] = {}
+        step_bytes = self._most_bytes
+        if size > self._most_bytes:
+            step_bytes //= min(_FEWEST_STEPS, len(steps) or 1)
+        chosen: dict[tuple[int, int, int], _StepGroups] = {}
         room = self._most_bytes
         for rank, step in enumerate(itertools.islice(_by_interest(steps), MOST_STEPS)):
             is_roomy = is_small or rank < _NEWEST_STEPS
-            key = (step, min(_ROOMY_CHARACTERS if is_roomy else _TIGHT_CHARACTERS, step_bytes // 6))
-            found = self._cache.get(key) or self._read(*key, step_bytes)
+            characters = _ROOMY_CHARACTERS if is_roomy else _TIGHT_CHARACTERS
+            key = (step, min(characters, step_bytes // _BYTES_A_CHARACTER), step_bytes)
+            found = self._cache.get(key) or self._read(*key)
             if (room := room - sum(map(len, found.groups))) < 0:
                 break
             chosen[key] = found
@@ -56,15 +65,36 @@ class SampledGroups:
 
     def _read(self, step: int, characters: int, most_bytes: int) -> _StepGroups:
         groups: list[Encoded] = []
+        is_cut = False
+        share = min(most_bytes, max(_SMALL_GROUP_BYTES, most_bytes // _FEWEST_GROUPS))
         # Release 0.1.0 wrote one rollout of each group, with no `prompt_id`.
         for _, lines in itertools.groupby(
             self._log.of_step(step), lambda line: line.get("prompt_id", object())
         ):
-            group = encoded(group_for_page(list(lines), characters))
-            if (most_bytes := most_bytes - len(group)) < 0 and groups:
+            forms = map(encoded, _ever_smaller(list(lines), characters, share))
+            if not (group := next((form for form in forms if len(form) <= share), None)):
+                is_cut = True
+            elif (most_bytes := most_bytes - len(group)) < 0:
                 return _StepGroups(groups, is_cut=True)
-            groups.append(group)
-        return _StepGroups(groups, is_cut=False)
+            else:
+                groups.append(group)
+        return _StepGroups(groups, is_cut)
+
+
+def _ever_smaller(lines: list[Line], characters: int, most_bytes: int) -> Iterator[dict[str, Any]]:
+    """A group, then with shorter texts, with fewer rollouts, and with fewer turns.
+
+    Shortening alone is not enough, since thousands of short turns also come to megabytes.
+    """
+    yield group_for_page(lines, characters)
+    characters = min(characters, most_bytes // _BYTES_A_CHARACTER)
+    while lines:
+        yield (group := group_for_page(lines, characters))
+        lines = lines[: len(lines) // 2]
+    [rollout] = group["rollouts"]
+    turns = rollout.get("turns", [])
+    while turns := turns[: len(turns) // 2]:
+        yield group | {"rollouts": [rollout | {"turns": turns}], "lacks_turns": True}
 
 
 def group_for_page(lines: Sequence[Line], characters: int) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class RunMetrics:
             "total_rollouts": self._totals["generated_rollouts"],
             "total_s": self._totals["step_s"],
         }
-        scores = {k: values.pop(k) for k in list(values) if k.startswith(("eval/", "eval_reward"))}
+        scores = {k: values.pop(k) for k in list(values) if k.startswith(("eval/", "eval_"))}
         if scores:
             self.held_out.add(axes | scores)
         if self.step:

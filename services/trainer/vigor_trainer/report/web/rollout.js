@@ -118,6 +118,7 @@ function groupView(group, runName) {
   const remarks = [
     size == null && "When this was written, only one rollout of a group was kept.",
     size > rollouts.length && `The group had ${count(size)} rollouts; the first are kept.`,
+    group.lacks_turns && "Only the first turns fit in this page. samples.jsonl has all.",
     group.shortened && "Long texts have lost their middle. samples.jsonl may have more of them.",
   ];
   return [
