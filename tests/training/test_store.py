@@ -4,7 +4,7 @@ import pytest
 
 from vigor_proto import VigorError
 from vigor_trainer.config import load_config
-from vigor_trainer.store import folder as folder_module
+from vigor_trainer.store import locking
 from vigor_trainer.store.checkpoints import Checkpoints
 from vigor_trainer.store.folder import RunFolder
 from vigor_trainer.store.step_log import StepLog
@@ -76,7 +76,7 @@ def test_a_log_finds_and_rewrites_a_step_among_uneven_and_damaged_lines(tmp_path
 
 
 def test_a_second_trainer_is_turned_away_until_the_first_has_gone(folder, monkeypatch):
-    monkeypatch.setattr(folder_module, "LOCK_PATIENCE_S", 0)
+    monkeypatch.setattr(locking, "LOCK_PATIENCE_S", 0)
     with folder.claimed(), pytest.raises(VigorError, match="another trainer"), folder.claimed():
         pass
     with folder.claimed():

@@ -6,7 +6,6 @@ before they are appended: after a kill, the output lacks only their end, and is 
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import sqlite3
@@ -24,6 +23,7 @@ from vigor_trainer.sample_command.basis import SampleBasis, ServedWeights
 from vigor_trainer.sample_command.results import RowFailure, RowResult
 from vigor_trainer.sample_command.summary import SampleCounts
 from vigor_trainer.store.files import writing
+from vigor_trainer.store.locking import locked
 
 _FORMAT = 1
 _DATABASE = "progress.sqlite"
@@ -67,20 +67,8 @@ def require_own_file(output: Path) -> None:
         raise _not_ours(output)
 
 
-@contextlib.contextmanager
-def claimed(output: Path) -> Iterator[None]:
-    """Keeps other commands out. The system releases the lock when its holder dies."""
-    folder = progress_folder(output)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
-    with lock:
-        with writing(folder):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise VigorError(f"another `vigor sample` is writing {output}") from None
-        yield
+def claimed(output: Path) -> contextlib.AbstractContextManager[None]:
+    return locked(progress_folder(output), "`vigor sample`", "--output")
 
 
 def checksum_of(file: IO[bytes], size: int) -> int:

@@ -1,15 +1,12 @@
 """A run folder: what is where, who may write to it, and whether a config may continue it."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import secrets
-import socket
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import tomli_w
 from pydantic import BaseModel, Field, ValidationError
@@ -19,11 +16,10 @@ from vigor_trainer.config import Config, load_config
 from vigor_trainer.store import files
 from vigor_trainer.store.changes import Change, changes_since, stored_form
 from vigor_trainer.store.checkpoints import Checkpoints
+from vigor_trainer.store.locking import is_locked, locked
 from vigor_trainer.store.rewards import agent_fingerprints, changed_files, reward_fingerprints
 from vigor_trainer.store.step_log import StepLog
 
-# A trainer that was just killed may hold the lock a moment longer.
-LOCK_PATIENCE_S = 3.0
 _RUN_FILES = (
     *("config.toml", "metrics.jsonl", "history.jsonl", "samples.jsonl", "failures.jsonl"),
     *("checkpoints", "model", "adapter", "report.html"),
@@ -75,23 +71,13 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other trainers out. The system releases the lock when its holder dies."""
+        """Keeps other trainers out."""
         self._refuse_foreign_folder()
-        with files.writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a+")
-        with lock:
-            self._lock(lock)
+        with locked(self.path, "trainer", "run.dir"):
             yield
 
     def is_claimed(self) -> bool:
-        """Whether a trainer holds the folder now. One that starts meanwhile waits for this test."""
-        try:
-            with (self.path / ".lock").open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return is_locked(self.path)
 
     def record(self) -> RunRecord | None:
         if not self._record.exists():
@@ -211,30 +197,6 @@ class RunFolder:
                     f"{self.path} holds {name} but no run.json, so it is not a run folder, and "
                     "training would write over it; choose another run.dir"
                 )
-
-    def _lock(self, lock: IO[str]) -> None:
-        deadline = time.monotonic() + LOCK_PATIENCE_S
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    lock.seek(0)
-                    raise VigorError(
-                        f"another trainer (on {lock.read(256)}) is using {self.path}; "
-                        "stop it, or choose another run.dir"
-                    ) from None
-                time.sleep(0.1)
-            except OSError as error:
-                raise VigorError(
-                    f"cannot lock {self.path} ({error.strerror}); put run.dir on a file system "
-                    "that has locks (on Lustre, the mount option flock)"
-                ) from None
-        with files.writing(self.path):
-            lock.truncate(0)
-            lock.write(socket.gethostname())
-            lock.flush()
 
 
 def _listed(changes: list[Change]) -> str:
