@@ -106,9 +106,14 @@ class Display:
 
 def scores_text(sets: dict[str, dict[str, float]]) -> str:
     return "; ".join(
-        f"{name}: " + ", ".join(f"{metric} {value:.3f}" for metric, value in scores.items())
+        f"{name}: " + ", ".join(f"{metric} {value:.3f}" for metric, value in _distinct(scores))
         for name, scores in sets.items()
     )
+
+
+def _distinct(scores: dict[str, float]) -> list[tuple[str, float]]:
+    """pass@1 differs from mean@1 only where a rollout can score other than 0 and 1."""
+    return [item for item in scores.items() if item != ("pass@1", scores.get("mean@1"))]
 
 
 def printable(text: str) -> str:
