@@ -61,7 +61,7 @@ def launch_sampling(args: argparse.Namespace) -> int:
             arguments = ["sample", str(args.config.absolute()), f"--output={output}", "--launched"]
             status = launch(config, [*arguments, *overrides], folder / "logs", processes=1)
         with SampleStore.opened(output) as store:
-            _report(store, status, sft)
+            _report(store, config, status, sft)
     return status
 
 
@@ -139,7 +139,7 @@ def _overrides_for_weights(
     yield []
 
 
-def _report(store: SampleStore, status: int, sft: Path | None) -> None:
+def _report(store: SampleStore, config: Config, status: int, sft: Path | None) -> None:
     display, counts, basis = Display(), store.state.counts, store.state.basis
     failed, cause = store.failures()
     if status:
@@ -155,7 +155,7 @@ def _report(store: SampleStore, status: int, sft: Path | None) -> None:
         display.say(line)
     if sft:
         display.say(f"wrote {export_pairs(sft, store):,} prompt and completion pairs to {sft}")
-    display.warn(*summary_warnings(counts))
+    display.warn(*summary_warnings(counts, config.batch.success_threshold))
     if failed:
         display.warn(
             f"{failed:,} rows could not be scored, and are not written; the same command tries "

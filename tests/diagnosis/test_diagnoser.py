@@ -85,6 +85,7 @@ PROVOKED = {
     "failed_prompts": [(4, {"error_groups": 3})],
     "cut_off": [(1, {"long": 0.95})],
     "no_answer": [(1, {"rate": always(0), "unanswered": 120})],
+    "unreached_threshold": [(8, {"correct": 0, "correctness_max": 0.8})],
     "too_hard": [(8, {"rate": always(0.0005)})],
     "too_easy": [(8, {"rate": always(0.9995)})],
     "flat": [(8, {"rate": all_or_nothing})],
@@ -209,6 +210,27 @@ def test_shaping_that_mixes_groups_does_not_hide_that_none_is_solved():
     assert not current(run((8, {"rate": always(1)} | shaped)))
 
 
+def test_a_threshold_is_blamed_only_while_no_rollout_has_reached_it():
+    missed = {"correct": 0, "correctness_max": 0.8}
+    assert not current(run((1, missed | {"correctness_max": 1}), (8, missed)))
+    assert not current(run((8, missed | {"correctness_max": 0.1})))
+
+
+def test_an_unreached_threshold_neither_feigns_nor_hides_a_collapse_of_entropy():
+    def names(reward):
+        missed = {"correct": 0, "correctness_max": 0.8}
+        settled = missed | {"rate": always(1), "reward": reward, "entropy": 0.02}
+        return [each.name for each in current(run((10, missed), (16, settled)))]
+
+    assert names(0.8) == ["unreached_threshold"]
+    assert names(0.3) == ["entropy_collapse", "unreached_threshold"]
+
+
+def test_an_entropy_that_was_always_near_zero_cannot_collapse():
+    phases = [(8, {"rate": all_or_nothing, "entropy": entropy}) for entropy in (0.01, 0.001)]
+    assert [each.name for each in current(run(*phases))] == ["flat"]
+
+
 def test_the_advice_follows_the_strategy_and_the_advantage():
     assert "strategy.initial_rollouts" in said(provoking("too_hard"))
     assert "strategy.rollouts" in said(provoking("too_hard"), strategy={"name": "uniform"})
@@ -229,6 +251,7 @@ def test_a_larger_gap_of_older_rollouts_is_no_growth():
     grown = run((5, stale), (3, stale | {"logprob_gap": 0.3}))
     assert "Lower trainer.max_staleness" in said(grown, trainer={"max_staleness": 1})
     assert "max_staleness" not in said(provoking("logprob_gap"))
+    assert "round differently" in said(provoking("logprob_gap"))
 
 
 def test_a_fall_of_the_held_out_score_counts_only_past_its_error():
@@ -269,7 +292,8 @@ def test_a_run_folder_of_the_first_release_is_diagnosed():
     for name in NAMES:
         old = [{k: v for k, v in line.items() if k in lines[-1]} for line in provoking(name)]
         found = diagnose(stored, [{"groups": 16} | line for line in old])
-        assert found or name in ("engines_idle", "held_out_falling", "reward_collapse")
+        needs_new_keys = "engines_idle held_out_falling reward_collapse unreached_threshold"
+        assert found or name in needs_new_keys.split()
 
 
 def test_figures_that_are_missing_are_passed_over():

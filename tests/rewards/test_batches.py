@@ -131,4 +131,4 @@ async def test_a_callers_bad_part_is_named(client):
 async def test_a_lone_function_that_never_reaches_the_threshold_is_named(api):
     task = {"type": "custom", "name": "as_told", "data": [0.98]}
     _, summary = await api.run(batch_of(2, task=task, strategy=uniform(1)))
-    assert "the function as_told reached success_threshold (1)" in summary["warnings"][0]
+    assert "the function as_told reached batch.success_threshold (1)" in summary["warnings"][0]

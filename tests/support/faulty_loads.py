@@ -12,6 +12,10 @@ import httpx
 from safetensors.torch import load_file, save_file
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256  # Past the default of 5, a connection waits a second to try again.
+
+
 class FaultyLoads:
     """Speaks vLLM's dialect. Its attributes may change while it runs."""
 
@@ -47,7 +51,7 @@ class FaultyLoads:
         with (
             tempfile.TemporaryDirectory() as self._scratch,
             httpx.Client(base_url=self._engine_url, timeout=300, trust_env=False) as self._http,
-            ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+            _Server(("127.0.0.1", 0), Handler) as server,
         ):
             threading.Thread(target=server.serve_forever, daemon=True).start()
             self.url = f"http://127.0.0.1:{server.server_port}"

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vigor_trainer.config import load_config
+from vigor_trainer.diagnosis import diagnose
 from vigor_trainer.store.folder import RunFolder
 
 PLUGIN = f"{Path(__file__).with_name('training_reward.py')}:starts_in_ascii"
+ROW_PLUGIN = PLUGIN.replace("starts_in_ascii", "as_the_row_says")
 
 CONFIG = """
 [run]
@@ -90,6 +92,10 @@ def largest_difference(one, other):
 
 def steps(folder):
     return [line for line in folder.metrics.read() if line["step"]]
+
+
+def diagnosed(folder):
+    return {each.name: each for each in diagnose(folder.record().config, folder.metrics.read())}
 
 
 def prompt_ids(folder):

@@ -9,6 +9,8 @@ def solve(episode):
     """Five turns: a first, two that continue it, one more on one of those, and a fresh start."""
     if episode.data.get("raises"):
         return {}["missing"]
+    if "pays" in episode.data:
+        return episode.data["pays"] * episode.chat([user("Go.")])["content"][:1].isascii()
     opening = episode.messages or [user(f"Game {episode.seed % 10}")]
     first = [*opening, episode.chat(opening)]
     left = [*first, user("Left.")]

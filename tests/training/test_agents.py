@@ -9,7 +9,7 @@ import pytest
 from tests.support.commands import vigor
 from tests.support.docs import examples
 from tests.support.episodes import agents_service, assert_trainer_scores_as_engines_did
-from tests.support.training import Experiment, steps
+from tests.support.training import Experiment, diagnosed, steps
 from tests.support.written_runs import shown_run
 from vigor_cli.commands.serve import parse_settings
 from vigor_cli.main import main
@@ -225,6 +225,24 @@ def test_an_agent_that_always_raises_stops_the_run(write, allocator_url, prompts
     file = write(SERVED, [{"raises": n} for n in range(1, 9)])
     with pytest.raises(VigorError, match=r'(?s)2 of 2 prompts failed.*return \{\}\["missing"\]'):
         Experiment(file, allocator_url).train("run", "--run.steps=9", f"--batch.prompts={prompts}")
+
+
+def test_an_agent_that_raises_on_some_rows_is_diagnosed(write, allocator_url, capsys):
+    rows = [{"n": n, "pays": 1, "raises": n % 4 == 0} for n in range(16)]
+    flags = ["--run.steps=1", "--batch.prompts=16", "--strategy.rollouts=2"]
+    found = diagnosed(Experiment(write(SERVED, rows), allocator_url).train("run", *flags))
+    assert found["failed_prompts"].evidence == "4 of 16 prompts in the last step had an error."
+    out, err = capsys.readouterr()
+    assert "  4 of 16 prompts failed  " in out
+    assert err.count('return {}["missing"]') == 1 and "Have the agent catch" in err
+
+
+@pytest.mark.parametrize("row", [{}, {"question": "1 + 1?", "answer": "2"}])
+def test_an_agent_whose_win_misses_the_threshold_is_named(write, allocator_url, capsys, row):
+    file = write(SERVED, [row | {"n": n, "pays": 0.8} for n in range(2)])
+    Experiment(file, allocator_url).train("run", "--run.steps=1")
+    source = "the agent or the task" if row else "the agent"
+    assert f"no reward from {source} reached batch.success_threshold (1)" in capsys.readouterr().err
 
 
 def test_a_command_starts_the_agent_and_shows_its_own_errors(write, services, tmp_path):

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from tests.support.docs import examples
 from tests.support.episodes import agents_service
 from tests.support.processes import VIGOR, vigor_server, wait_until
 from tests.support.simulated_engine import ANSWER, SimulatedEngine
-from tests.support.training import Experiment, steps
+from tests.support.training import ROW_PLUGIN, Experiment, steps
 from vigor_cli import sampling
 from vigor_cli.main import main
 from vigor_client import BatchFailed, Client
@@ -29,6 +30,7 @@ from vigor_trainer.config import load_config
 from vigor_trainer.sample_command import sampler
 from vigor_trainer.sample_command.open_batches import OpenBatch, OpenBatches
 from vigor_trainer.sample_command.store import SampleStore, claimed
+from vigor_trainer.store import locking
 from vigor_trainer.store.folder import RunFolder
 
 KINDS = {"never": 0, "half": 0.5, "always": 1}
@@ -96,6 +98,7 @@ def sample(tmp_path, tiny_model, allocator, monkeypatch, capsys):
             return main(arguments)
 
     monkeypatch.setattr(sampling, "launch", launch_here)
+    monkeypatch.setattr(locking, "LOCK_PATIENCE_S", 0)
     monkeypatch.chdir(tmp_path)
     Path("train.toml").write_text(f'[model]\nname = "{tiny_model}"\n[data]\ntrain = "rows.jsonl"\n')
     sample = Sampling(allocator.url, capsys)
@@ -238,6 +241,16 @@ def test_data_that_is_written_to_meanwhile_stops_it(sample, small_batches, monke
     assert "while it was being sampled" in sample.refusal("--rollouts=1")
 
 
+def test_a_win_that_misses_the_threshold_is_named_in_the_summary(sample):
+    sample.write([row | {"pays": 0.8} for row in rows_of(3)])
+    flags = ["--rollouts=4", f"--rewards.correct.function={ROW_PLUGIN}"]
+    for _ in ("sampling", "already complete"):
+        assert not any(row["pass_rate"] for row in sample.run(*flags))
+        assert "the best scored 0.8, under batch.success_threshold (1)" in sample.err
+    rows = sample.run(*flags, "--batch.success_threshold=0.8", output="lower.jsonl")
+    assert any(row["pass_rate"] for row in rows) and "threshold" not in sample.err
+
+
 def test_no_other_file_is_overwritten(sample):
     Path("notes.jsonl").write_text("mine")
     assert "has no record of writing it" in sample.refusal(output="notes.jsonl")
@@ -247,7 +260,8 @@ def test_no_other_file_is_overwritten(sample):
     sample.run("--rollouts=1")
     assert "one of the config's data files" in sample.refusal("--data.train=out.jsonl")
     with claimed(Path("out.jsonl")):
-        assert "another `vigor sample`" in sample.refusal("--rollouts=1")
+        refusal = sample.refusal("--rollouts=1")
+    assert f"another `vigor sample` (on {socket.gethostname()})" in refusal
     whole = Path("out.jsonl").read_text()
     for edited in (whole + "{}\n", whole[:-1], whole.replace("never", "NEVER")):
         Path("out.jsonl").write_text(edited)

@@ -112,7 +112,10 @@ class Evaluator:
         prompts = {prompt.id: prompt for prompt in batch.prompts}
         while True:
             with suppress(BatchRestarted), self._client.stream(batch) as groups:
-                return {g.prompt_id: self._scored(prompts[g.prompt_id], g) for g in groups}
+                scored = {g.prompt_id: self._scored(prompts[g.prompt_id], g) for g in groups}
+                for warning in groups.summary.warnings if groups.summary else ():
+                    self._warn(warning)
+                return scored
 
     def _scored(self, prompt: Prompt, group: Group) -> Scored:
         return Scored(
@@ -143,6 +146,7 @@ class Evaluator:
             strategy=Method.model_validate({"name": "uniform", "rollouts": config.eval.samples}),
             sampling=until_end_of_turn(config.sampling.model_copy(update=own), self._sets),
             episode=config.episode_limits,
+            success_threshold=config.batch.success_threshold,
             deadline_s=config.batch.deadline_s,
         )
 

@@ -8,9 +8,10 @@ from vigor_allocator.journal.records import StoredTask
 from vigor_proto.rewards import CORRECT
 
 _NULL = msgspec.Raw(b"null")
+_AGENT = "the agent"
 _DECIDERS = {
     "external": "the caller",
-    "episode": "the agent",
+    "episode": _AGENT,
     "judge": "the judge",
     "parts": "the sum of the parts",
 }
@@ -34,7 +35,7 @@ class TaskTraits(NamedTuple):
     asks_judge: bool
     counts_tokens: bool
     decided_by: str | None
-    """What says whether a rollout is correct, in words. None for a built-in grader."""
+    """What says whether a rollout is correct, in words. None if only a built-in grader can."""
     needs_decoding: bool
     """The verifier needs the prompt's tokens as text."""
     needs_agents_reward: bool
@@ -43,11 +44,15 @@ class TaskTraits(NamedTuple):
 def traits_of(task: StoredTask) -> TaskTraits:
     whole = msgspec.json.decode(task.task, type=_Fields)
     singles = [part.task for part in whole.parts.values()] or [whole]
+    decider = _decider(whole.parts[CORRECT].task if CORRECT in whole.parts else whole)
+    if task.agent and decider != _AGENT:
+        # A reward that an agent returns takes the place of the task's own.
+        decider = f"{_AGENT} or {decider or 'the task'}"
     return TaskTraits(
         functions=tuple(sorted({each.name for each in singles if each.type == "custom"})),
         asks_judge=any(each.type == "judge" or each.second_opinion for each in singles),
         counts_tokens=any(each.type in ("custom", "length") for each in singles),
-        decided_by=_decider(whole.parts[CORRECT].task if CORRECT in whole.parts else whole),
+        decided_by=decider,
         needs_decoding=any(_needs_decoding(each, task.source) for each in singles),
         needs_agents_reward=any(each.type == "episode" for each in singles),
     )

@@ -19,7 +19,7 @@ class ThresholdWatch:
     def warnings(self) -> list[str]:
         """Rewards that are all one value of 0 or less are simply wrong answers."""
         return [
-            f"in a whole batch, no reward from {source} reached success_threshold "
+            f"in a whole batch, no reward from {source} reached batch.success_threshold "
             f"({self._threshold:g}), so strategies, selectors and pass@k count every rollout as "
             "wrong; if some are right, give a part named `correct` that is 1 for those, or lower "
             "the threshold"

@@ -19,6 +19,7 @@ _CHECKS: dict[str, tuple[_Check, tuple[str, ...]]] = {
     "failed_prompts": (rollouts.failed_prompts, ()),
     "cut_off": (rollouts.cut_off, ("no_answer", *_FLAT)),
     "no_answer": (rollouts.no_answer, _FLAT),
+    "unreached_threshold": (rollouts.unreached_threshold, _FLAT),
     "too_hard": (rollouts.too_hard, ("no_gradient",)),
     "too_easy": (rollouts.too_easy, ("no_gradient",)),
     "flat": (rollouts.flat, ("no_gradient",)),

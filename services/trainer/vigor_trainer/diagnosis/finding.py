@@ -43,6 +43,12 @@ class Case:
         return f"{verb} {key} from {self.setting(key):.10g}"
 
     @property
+    def likely_win(self) -> float | None:
+        """The best reward so far, if it misses the threshold yet is too high for partial credit."""
+        best, threshold = self.window.best_correctness, self.setting("batch.success_threshold")
+        return best if threshold / 2 <= best < threshold else None
+
+    @property
     def errors(self) -> float:
         """The standard errors by which a figure must pass its threshold.
 

@@ -1,27 +1,37 @@
 """Checks on where training takes the model: its entropy, its scores, its gap to the engines."""
 
 import math
+from dataclasses import replace
 from statistics import median
 
 from vigor_trainer.diagnosis.finding import Case, Finding, in_last
-from vigor_trainer.diagnosis.window import POOLED_PROMPTS
+from vigor_trainer.diagnosis.window import POOLED_PROMPTS, Sums
 
 _ENTROPY_LEFT = 0.25
+# A model that starts below this has no entropy to lose, and the figure is mostly noise.
+_LEAST_ENTROPY = 0.05
 _FEW_MIXED = 0.2
 _SOLVED = 0.85
 _CORRECT_LEFT = 0.5
 _GAP_GROWTH = 2.5
 # Rounding in 16 bits alone gives about 0.02.
 _HARMLESS_GAP = 0.05
+# Only an engine that computes as the trainer does comes this close.
+_EXACT_GAP = 1e-4
 _SMALLEST_FALL = 0.02
 
 
 def entropy_collapse(case: Case) -> Finding | None:
     """Entropy also falls in a healthy run, so it counts only once learning has stalled with it."""
-    first, recent = case.window.first, case.window.recent
-    before, now = first.entropy / first.prompts, recent.entropy / recent.prompts
+    recent = case.window.recent
+    before, now = case.window.first.mean_entropy, recent.mean_entropy
     mixed = recent.mixed_in_correctness / recent.prompts
-    if now >= _ENTROPY_LEFT * before or recent.correct_share >= _SOLVED:
+    win = case.likely_win
+    solved = recent.correctness / recent.prompts / win if win else recent.correct_share
+    if not has_lost_entropy(case, recent) or solved >= _SOLVED:
+        return None
+    # A model that has settled on what the other parts pay for needs another reward.
+    if reward_collapse(replace(case, held=False)) and _has_traded_correctness(case):
         return None
     if (most_mixed := case.at_most(mixed, recent.prompts)) >= _FEW_MIXED:
         return None
@@ -36,12 +46,21 @@ def entropy_collapse(case: Case) -> Finding | None:
         f"{recent.correct_share:.0%} of the rollouts were correct."
     )
     cause = "The model repeats one answer to each prompt, so it cannot find better ones."
+    return Finding("Entropy has collapsed", evidence, cause, more_entropy(case))
+
+
+def has_lost_entropy(case: Case, sums: Sums) -> bool:
+    before = case.window.first.mean_entropy
+    return before > _LEAST_ENTROPY and sums.mean_entropy < _ENTROPY_LEFT * before
+
+
+def more_entropy(case: Case) -> list[str | None]:
     is_contrastive = case.setting("advantage.name") != "likelihood"
     # The clip acts only on an update that is not the first on its batch.
     is_clipped = case.setting("loss.name") == "clipped" and (
         case.setting("batch.mini_batch_prompts") or case.setting("replay.updates")
     )
-    advice = [
+    return [
         *_smaller_updates(case),
         "Set loss.clip_high = 0.28, which lets unlikely tokens rise faster"
         if is_contrastive and is_clipped and case.setting("loss.clip_high") < 0.28
@@ -49,7 +68,6 @@ def entropy_collapse(case: Case) -> Finding | None:
         _stay_near_start(case),
         case.change("Raise", "sampling.temperature"),
     ]
-    return Finding("Entropy has collapsed", evidence, cause, advice)
 
 
 def reward_collapse(case: Case) -> Finding | None:
@@ -66,10 +84,17 @@ def reward_collapse(case: Case) -> Finding | None:
     )
     cause = "The updates are too large, and have damaged the model."
     advice = [*_smaller_updates(case), _stay_near_start(case), _go_back(step)]
-    if recent.has_more_reward_than(best):
+    if _has_traded_correctness(case):
         cause = "The reward rose meanwhile, so its other parts pay more than a right answer does."
-        advice = ["Lower the weight of the other parts under [rewards]", _go_back(step)]
+        where = "under [rewards]" + ", or in what the agent returns" * bool(case.setting("agent"))
+        advice = [f"Lower the weight of the other parts {where}", _go_back(step)]
     return Finding("The model is getting worse", evidence, cause, advice)
+
+
+def _has_traded_correctness(case: Case) -> bool:
+    """Whether the reward is higher now than when the most rollouts were correct."""
+    best = case.window.most_correct
+    return best is not None and case.window.recent.has_more_reward_than(best[1])
 
 
 def logprob_gap(case: Case) -> Finding | None:
@@ -89,21 +114,37 @@ def logprob_gap(case: Case) -> Finding | None:
         f"The mean gap between the engines' logprobs and the trainer's grew from {usual[-1]:.2g} "
         f"to {gap:.2g}. At trainer.max_logprob_gap ({stop_at:g}) the run stops."
     )
+    title = "The logprob gap is growing"
     advice: list[str | None]
     if staleness and case.setting("trainer.max_staleness"):
         cause = "The weights change too much between a rollout and the update that uses it."
         advice = [case.change("Lower", "trainer.max_staleness"), *_smaller_updates(case)]
+    elif min(window.first_gaps[staleness]) < _EXACT_GAP:
+        cause = "They agreed exactly at first, so the engines lack some of the trained weights."
+        return Finding(title, evidence, cause, _check_pushes(case))
     else:
-        cause = "The engines and the trainer round differently, and training amplifies that."
+        cause = (
+            "The engines and the trainer round differently, and training amplifies that. "
+            "Or else the engines lack some of the trained weights."
+        )
         may_round = case.setting("engine.dtype") != "float32"
         advice = [
             case.change("Lower", "optimizer.lr"),
             "Run the engines in float16 or float32 (engine.dtype)" if may_round else None,
-            "Run vigor doctor, which checks that the engines take the trainer's weights",
+            *_check_pushes(case),
         ]
     if case.setting("loss.correction") == "none":
         advice.insert(0, 'Set loss.correction = "truncated"')
-    return Finding("The logprob gap is growing", evidence, cause, advice)
+    return Finding(title, evidence, cause, advice)
+
+
+def _check_pushes(case: Case) -> list[str | None]:
+    return [
+        "Remove engine.canary_tolerance, which loosens the check of each weight push"
+        if case.setting("engine.canary_tolerance")
+        else None,
+        "Run vigor doctor, which checks that the engines take the trainer's weights",
+    ]
 
 
 def held_out_falling(case: Case) -> Finding | None:
@@ -113,7 +154,7 @@ def held_out_falling(case: Case) -> Finding | None:
     noise = max(1, case.errors) * math.hypot(best.error, now.error)
     if best.score - now.score <= max(noise, _SMALLEST_FALL):
         return None
-    then = best.training or case.window.first
+    then = best.training or (now.start if now.start.prompts else now.training)
     evidence = (
         f"The held-out score fell from {best.score:.3f} at step {best.step} to {now.score:.3f} at "
         f"step {now.step}, while the training reward went from {then.mean_reward:.3f} to "

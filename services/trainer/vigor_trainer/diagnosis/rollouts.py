@@ -1,6 +1,7 @@
 """Checks on what the rollouts give the trainer: whole replies, answers, and rewards that differ."""
 
 from vigor_trainer.diagnosis.finding import Case, Finding, in_last
+from vigor_trainer.diagnosis.learning import has_lost_entropy, more_entropy
 from vigor_trainer.diagnosis.window import Sums
 
 _MOST = 0.5
@@ -44,9 +45,12 @@ def failed_prompts(case: Case) -> Finding | None:
 
 
 def cut_off(case: Case) -> Finding | None:
-    sums = case.window.latest(prompts=_PROMPTS_FOR_ROLLOUTS)
+    sums, first = case.window.latest(prompts=_PROMPTS_FOR_ROLLOUTS), case.window.first
     # A reward may not need the end of a reply, as with a label of one token.
     is_harmless = sums.cut_off_rewarded > _NEARLY_NONE * sums.cut_off
+    # If the run began that way, then a later loss of reward has another cause.
+    if first.cut_off >= _NEARLY_ALL * first.rollouts:
+        is_harmless |= first.cut_off_rewarded > _NEARLY_NONE * first.cut_off
     # Running out of turns is how many games are lost.
     most = _NEARLY_ALL if sums.out_of_turns > sums.cut_off / 2 else _MOST
     if is_harmless or _share_at_least(case, sums.cut_off, sums.rollouts, sums) <= most:
@@ -128,6 +132,23 @@ def no_answer(case: Case) -> Finding | None:
     return Finding("No answer is found", evidence, cause, advice)
 
 
+def unreached_threshold(case: Case) -> Finding | None:
+    if case.likely_win is None or case.window.recent.prompts < _PROMPTS_FOR_ROLLOUTS:
+        return None
+    evidence = (
+        f"The best rollout so far scored {case.likely_win:.6g}, and it takes "
+        f"batch.success_threshold ({case.setting('batch.success_threshold'):g}) to be correct."
+    )
+    cause = "So strategies, selectors and pass@k count every rollout as wrong."
+    advice: list[str | None] = [
+        f"{_lower_threshold(case)} to the least that one earns",
+        "Or return the parts of the reward by name, with a part `correct` that is 1 for a right "
+        "answer and has no bonus or penalty",
+        "If that score is only partial credit, add easier prompts to data.train",
+    ]
+    return Finding("No rollout counts as correct", evidence, cause, advice)
+
+
 def too_hard(case: Case) -> Finding | None:
     """Goes by the part `correct`, since shaping makes groups differ although none is solved."""
     sums = case.window.recent
@@ -146,7 +167,8 @@ def too_hard(case: Case) -> Finding | None:
         cause += " Only the other reward parts differ, so the model learns only those."
     elif sums.reward_variance < 1e-9 and sums.mean_reward > 1e-9:
         cause = f"Every rollout gets the reward {sums.mean_reward:.3g}, and none does better."
-        advice.insert(1, case.change("If that is full marks, lower", "batch.success_threshold"))
+    if 0 < case.window.best_correctness < case.setting("batch.success_threshold"):
+        advice.insert(1, _lower_threshold(case))
     return Finding("Nearly no prompt is solved", _flat_evidence(mixed, sums), cause, advice)
 
 
@@ -201,6 +223,13 @@ def no_gradient(case: Case) -> Finding | None:
         advice.insert(0, "Put harder prompts in data.train")
     elif not sums.correct:
         advice.insert(0, _READ_SAMPLES)
+    elif has_lost_entropy(case, sums):
+        before = case.window.first.mean_entropy
+        cause += f" Entropy has fallen from {before:.2f} to {sums.mean_entropy:.2f}."
+        advice = more_entropy(case)
+    elif count == sums.steps and sums.correct_share > _NEARLY_NONE:
+        # Chance cannot make so many groups in a row flat, at a share that is far from 0 and 1.
+        advice = [case.change("Raise", "sampling.temperature"), _larger_groups(case)]
     return Finding("Steps have no gradient", evidence, cause, advice)
 
 
@@ -226,6 +255,11 @@ def _flat_evidence(mixed: float, sums: Sums) -> str:
         f"{_of(mixed, sums.prompts)} prompts {in_last(sums.steps)} had both better and worse "
         f"answers, and {sums.correct_share:.0%} of the rollouts were correct."
     )
+
+
+def _lower_threshold(case: Case) -> str:
+    verb = f"If a right answer earns only {case.window.best_correctness:.6g}, lower"
+    return case.change(verb, "batch.success_threshold")
 
 
 def _larger_groups(case: Case) -> str | None:

@@ -7,6 +7,7 @@ _LEAST_STEPS = 3
 _IDLE_TO_BEGIN, _IDLE_TO_LAST = 0.6, 0.5
 # Below this, fixed delays are most of a step, and no setting would help.
 _LEAST_IDLE_S_A_STEP = 5
+_OVERLAP = "Set trainer.max_staleness = 1, so that they generate the next batch meanwhile"
 
 
 def engines_idle(case: Case) -> Finding | None:
@@ -26,16 +27,14 @@ def engines_idle(case: Case) -> Finding | None:
         f"{in_last(sums.steps)}."
     )
     can_overlap = _have_own_devices(case) and not case.setting("trainer.max_staleness")
-    overlap = "Set trainer.max_staleness = 1, so that they generate the next batch meanwhile"
-    if is_grading:
-        cause, advice = "They wait for the rewards.", _faster_rewards(case)
+    overlap = [_OVERLAP] if can_overlap else []
+    if is_grading:  # A second batch in flight may only queue for the same verifiers.
+        cause, advice = "They wait for the rewards.", [*_faster_rewards(case), *overlap]
     elif sums.push_s > sums.train_s:
-        cause, advice = "They wait for the weight push.", _faster_push(case)
+        cause, advice = "They wait for the weight push.", [*overlap, *_faster_push(case)]
     else:
-        cause, advice = "They wait for the trainer.", _faster_trainer(case)
-    return Finding(
-        "The engines are idle", evidence, cause, [overlap if can_overlap else None, *advice]
-    )
+        cause, advice = "They wait for the trainer.", [*overlap, *_faster_trainer(case)]
+    return Finding("The engines are idle", evidence, cause, advice)
 
 
 def _have_own_devices(case: Case) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from vigor_proto.rewards import correctness_of
+
 Line = Mapping[str, Any]
 
 POOLED_PROMPTS = 128
@@ -21,7 +23,7 @@ _ASSUMED_HELD_OUT_ERROR = 0.05
 
 
 class Sums(NamedTuple):
-    """Over some steps. `reward`, its square, `correct` and `entropy` are summed over prompts."""
+    """Over some steps. The fields from `reward` to `entropy` are summed over prompts."""
 
     steps: float = 0
     prompts: float = 0
@@ -41,6 +43,8 @@ class Sums(NamedTuple):
     reward: float = 0
     reward_squared: float = 0
     correct: float = 0
+    correctness: float = 0
+    """The part `correct`, or the reward if it has no such part."""
     entropy: float = 0
     timed_steps: float = 0
     """Those that say how long the engines worked. Only they count in the seconds below."""
@@ -77,6 +81,7 @@ class Sums(NamedTuple):
             reward=prompts * reward,
             reward_squared=prompts * (reward * reward + deviation * deviation),
             correct=prompts * correct,
+            correctness=prompts * correctness_of(reward, line.get("rewards")),
             entropy=prompts * (line["entropy"] if is_number(line.get("entropy")) else 0),
         )
         if line.get("engines_busy_s") is None:
@@ -110,6 +115,10 @@ class Sums(NamedTuple):
     def correct_share(self) -> float:
         return self.correct / self.prompts
 
+    @property
+    def mean_entropy(self) -> float:
+        return self.entropy / self.prompts
+
     def has_more_reward_than(self, earlier: "Sums") -> bool:
         """By two standard errors."""
         variance = sum(each.reward_variance / each.prompts for each in (self, earlier))
@@ -122,7 +131,9 @@ class HeldOutScore(NamedTuple):
     """The mean of the sets' mean@k, which leaves reward shaping out."""
     error: float
     training: Sums | None
-    """The steps that led up to it."""
+    """The steps that led up to it: at most the later half of the run."""
+    start: Sums
+    """The run's first steps, none of which is among those."""
 
 
 class Window:
@@ -133,6 +144,8 @@ class Window:
         """The latest steps that hold `POOLED_PROMPTS`, or else all so far."""
         self.most_correct: tuple[int, Sums] | None = None
         """The best that `recent` has been, and its last step."""
+        self.best_correctness = -math.inf
+        """Of any rollout so far."""
         self.gaps: deque[tuple[float, int]] = deque(maxlen=_GAP_STEPS)
         """The latest steps' logprob gaps, each with its staleness."""
         self.first_gaps: defaultdict[int, list[float]] = defaultdict(list)
@@ -153,6 +166,7 @@ class Window:
             not best or self.recent.correct_share > best[1].correct_share
         ):
             self.most_correct = line["step"], self.recent
+        self.best_correctness = max(self.best_correctness, line.get("correctness_max", -math.inf))
         if is_number(gap := line.get("logprob_gap", math.nan)):
             staleness = line.get("staleness", 0)
             self.gaps.append((gap, staleness))
@@ -164,11 +178,14 @@ class Window:
         means = [value for each in sets for name, value in each.items() if "mean@" in name]
         if not (means and all(map(is_number, means))):
             return
-        training = self.latest(prompts=POOLED_PROMPTS, until=line["step"])
+        step = line["step"]
+        so_far = self.latest(prompts=2 * POOLED_PROMPTS, until=step)
+        training = self.latest(prompts=min(POOLED_PROMPTS, so_far.prompts / 2), until=step)
+        start = min(self.first, so_far.minus(training), key=lambda sums: sums.prompts)
         # A set of equal scores has no spread, yet may be tiny.
         error = line.get("eval_error") or _ASSUMED_HELD_OUT_ERROR
         self.held_out = HeldOutScore(
-            line["step"], fmean(means), error, training if training.prompts else None
+            step, fmean(means), error, training if training.prompts else None, start
         )
         if not self.best_held_out or self.held_out.score > self.best_held_out.score:
             self.best_held_out = self.held_out

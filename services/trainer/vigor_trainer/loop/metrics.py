@@ -67,6 +67,7 @@ def batch_metrics(
         "correct": fmean(fmean(r.correct for r in _first_round(rs)) for rs in generated)
         if generated
         else None,
+        "correctness_max": max((rollout.correctness for rollout in every), default=None),
         "entropy": results.entropy,
         "prompts": len(generated),
         "mixed_prompts": sum(is_mixed([r.correctness for r in rs]) for rs in generated),

@@ -32,6 +32,7 @@ class RowResult:
     """The policy versions that wrote them."""
     wrong_detail: str | None
     """What the verifier said of a wrong one."""
+    best_correctness: float
     line: bytes | None = None
     """None for a row outside the band."""
     completions: int = 0
@@ -64,6 +65,7 @@ class ResultMaker:
             "cut_off": sum(rollout.finish_reason == "length" for rollout in rollouts),
             "versions": {v for r in rollouts for v in (r.policy_version, r.newest_policy_version)},
             "wrong_detail": next((r.detail for r in rollouts if not r.correct), None),
+            "best_correctness": max(rollout.correctness for rollout in rollouts),
         }
         if group.outcome != "kept":
             return RowResult(**facts)

@@ -36,6 +36,8 @@ class SampleCounts(Reply):
     cut_off_completions: int = 0
     versions: tuple[int, int] | None = None
     wrong_detail: str | None = None
+    best_correctness: float = 0
+    """Of any rollout, or 0 if none scored more."""
 
     @property
     def rows(self) -> int:
@@ -62,6 +64,7 @@ class SampleCounts(Reply):
         versions = {*result.versions, *(self.versions or ())}
         self.versions = min(versions), max(versions)
         self.wrong_detail = self.wrong_detail or result.wrong_detail
+        self.best_correctness = max(self.best_correctness, result.best_correctness)
 
 
 def summary_lines(counts: SampleCounts, goal: SampleGoal, output: str) -> Iterator[str]:
@@ -94,7 +97,7 @@ def summary_lines(counts: SampleCounts, goal: SampleGoal, output: str) -> Iterat
     )
 
 
-def summary_warnings(counts: SampleCounts) -> Iterator[str]:
+def summary_warnings(counts: SampleCounts, success_threshold: float) -> Iterator[str]:
     if (share := counts.cut_off / counts.rollouts) >= _NOTABLE_CUT_OFF:
         yield (
             f"{share:.0%} of the rollouts were cut off, so rows may look harder than they are; "
@@ -106,6 +109,12 @@ def summary_warnings(counts: SampleCounts) -> Iterator[str]:
         said = (
             f"; the verifier said of one: {counts.wrong_detail:.300}" if counts.wrong_detail else ""
         )
+        if counts.best_correctness:
+            said = (
+                f": the best scored {counts.best_correctness:.6g}, under batch.success_threshold "
+                f"({success_threshold:g}); if that is a right answer, lower the threshold and "
+                f"sample to another --output{said}"
+            )
         yield f"no rollout was correct{said}"
     if counts.versions and counts.versions[0] != counts.versions[1]:
         yield "the weights changed meanwhile, from version {} to {}".format(*counts.versions)
