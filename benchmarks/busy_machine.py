@@ -3,6 +3,9 @@
 Each setting trains the same seeded steps through `vigor train`, at a quarter of the demo's batch.
 The other programs are busy loops, each in a session of its own, as from other terminals. With
 `--busy 0` it shows what a setting costs on an idle machine.
+
+How long idle threads spin matters little. In one run on two cores with the threads unconfined, a
+GOMP_SPINCOUNT of 0, 300 and 2,000 gave 20.2, 21.5 and 21.2 s a step, and one thread 12.8 s.
 """
 
 import argparse
