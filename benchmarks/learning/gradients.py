@@ -16,10 +16,8 @@ from benchmarks.learning.training import Setup, TrainingRun
 
 _BATCHES = 96
 _SETUPS: dict[str, dict[str, Any]] = {
-    "GRPO, 128 x 4": {"strategy": uniform(4), "prompts": 128},
-    "GRPO, 64 x 8": {"strategy": uniform(8)},
+    "GRPO, groups of 8": {"strategy": uniform(8)},
     "VIGOR": {"strategy": {"name": "vigor"}},
-    "VIGOR, weighted by token": {"strategy": {"name": "vigor"}, "loss": {"weighting": "token"}},
     "VIGOR, random cuts": {"strategy": {"name": "vigor", "score": "random"}},
     "VIGOR, groups of 2 to 6": {
         "strategy": {"name": "vigor", "rounds": 3, "growth": 1},
@@ -46,7 +44,7 @@ def gradient_quality(policy: Policy, setup: Setup, batches: int) -> GradientQual
         rollouts = [answer for group in groups for answer in group.rollouts]
         counts.append((sum(any(g.advantages) for g in groups), len(set(rollouts)) / len(rollouts)))
         if batch := run.mini_batch(groups):
-            objective = batch.forward()[0] @ (batch.advantages * batch.weights)
+            objective = batch.forward() @ (batch.advantages * batch.weights)
             parts = torch.autograd.grad(objective, list(policy.parameters()))
             gradients.append(torch.cat([part.flatten() for part in parts]))
     stacked = torch.stack(gradients)

@@ -27,8 +27,8 @@ class Quality(NamedTuple):
         return cls(float(pass_rates.mean()), float(1 - ((1 - pass_rates) ** 8).mean()), entropy)
 
 
-Forward = Callable[[], tuple[Tensor, Tensor]]
-"""Each token's logprob and entropy under the current weights, answer after answer."""
+Forward = Callable[[], Tensor]
+"""Each token's logprob under the current weights, answer after answer."""
 
 
 class Policy(Protocol):

@@ -27,17 +27,15 @@ def values_at(runs: Runs, field: str, rollouts: float | Floats) -> Floats:
     )
 
 
-def rollouts_to_match(
-    runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = MATCHED
-) -> Estimate:
-    """When the means of `fields` are first all as high as the baseline's after `budget`.
+def rollouts_to_match(runs: Runs, baseline: Runs, budget: int) -> Estimate:
+    """When the mean pass@1 and pass@8 are first both as high as the baseline's after `budget`.
 
     The interval is when the two edges of the 95% band of the differences, paired by seed, are.
     """
     grid = _grid(runs)
     bands = [
         _band(values_at(runs, field, grid) - values_at(baseline, field, budget)[:, None])
-        for field in fields
+        for field in MATCHED
     ]
     mean, low, high = (
         float(grid[met.argmax()]) if met.any() else None for met in np.min(bands, 0) >= 0
@@ -60,16 +58,20 @@ def cost_table(by_setup: Mapping[str, Runs], budget: int) -> str:
     return markdown(["set-up", *heads], rows)
 
 
-def share_cell(runs: Runs, baseline: Runs, budget: int, fields: Sequence[str] = MATCHED) -> str:
-    needed = rollouts_to_match(runs, baseline, budget, fields)
+def share_cell(runs: Runs, baseline: Runs, budget: int) -> str:
+    needed = rollouts_to_match(runs, baseline, budget)
     return (
         f"not by {_grid(runs)[-1] / budget:.0%}" if needed.mean is None else _share(needed, budget)
     )
 
 
-def quality_cell(runs: Runs, field: str, rollouts: float) -> str:
-    mean, _, high = astuple(estimate(values_at(runs, field, rollouts)))
+def mean_cell(by_seed: Floats) -> str:
+    mean, _, high = astuple(estimate(by_seed))
     return f"{mean:.2f} ± {high - mean:.2f}"
+
+
+def quality_cell(runs: Runs, field: str, rollouts: float) -> str:
+    return mean_cell(values_at(runs, field, rollouts))
 
 
 def difference_cell(runs: Runs, baseline: Runs, field: str, rollouts: float) -> str:
@@ -79,12 +81,8 @@ def difference_cell(runs: Runs, baseline: Runs, field: str, rollouts: float) -> 
     return f"{round(mean, 2) or 0:+.2f} ± {high - mean:.2f}"
 
 
-def quality_table(by_setup: Mapping[str, Runs], rollouts: int) -> str:
-    rows = [
-        [name, *(quality_cell(runs, field, rollouts) for field in Quality._fields)]
-        for name, runs in by_setup.items()
-    ]
-    return markdown([f"after {rollouts:,} rollouts", "pass@1", "pass@8", "entropy"], rows)
+def quality_cells(runs: Runs, rollouts: float) -> list[str]:
+    return [quality_cell(runs, field, rollouts) for field in Quality._fields]
 
 
 def markdown(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

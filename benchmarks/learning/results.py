@@ -1,13 +1,13 @@
 """Finished runs, kept in a file so that a study can stop and go on anywhere."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.learning.policy import Policy, Quality
-from benchmarks.learning.training import Setup, TrainingRun
+from benchmarks.learning.training import Setup, Spent, TrainingRun
 
 
 class Point(NamedTuple):
@@ -20,6 +20,11 @@ class Point(NamedTuple):
     pass_at_1: float
     pass_at_8: float
     entropy: float
+
+    @classmethod
+    def of(cls, spent: Spent, quality: Quality) -> "Point":
+        pass_at_1, pass_at_8, entropy = (round(value, 3) for value in quality)
+        return cls(*spent[:3], round(spent.seconds, 2), pass_at_1, pass_at_8, entropy)
 
     def meets(self, target: Quality) -> bool:
         return self.pass_at_1 >= target.pass_at_1 and self.pass_at_8 >= target.pass_at_8
@@ -65,25 +70,40 @@ class Results:
         def is_last(point: Point) -> bool:
             return point.rollouts >= share * scenario.budget or bool(until and point.meets(until))
 
-        key = (scenario.name, _compact(setup.model_dump(mode="json", exclude_defaults=True)), seed)
+        def train() -> dict[str, list[Point]]:
+            return {scenario.name: self._trained(scenario, setup, seed, is_last)}
+
+        points = self.points(scenario.name, setup, seed, train, is_last)
+        return points[: 1 + [is_last(point) for point in points].index(True)]
+
+    def points(
+        self,
+        scenario: str,
+        setup: Setup,
+        seed: int,
+        train: Callable[[], Mapping[str, list[Point]]],
+        is_last: Callable[[Point], bool] = lambda _: True,
+    ) -> list[Point]:
+        """A run's evaluations. `train` gives them for each scenario that the run is scored in."""
+        settings = _compact(setup.model_dump(mode="json", exclude_defaults=True))
+        key = (scenario, settings, seed)
         if not any(map(is_last, self._runs.get(key, []))):
             if not self._train:
                 raise NotRunError(key)
-            self._runs[key] = self._trained(scenario, setup, seed, is_last)
+            self._runs |= {(name, settings, seed): points for name, points in train().items()}
             self._save()
-        points = self._runs[key]
-        return points[: 1 + [is_last(point) for point in points].index(True)]
+        return self._runs[key]
 
     def _trained(
         self, scenario: Scenario, setup: Setup, seed: int, is_last: Callable[[Point], bool]
     ) -> list[Point]:
         policy = scenario.start(scenario.name)
         starts = (points[0] for key, points in self._runs.items() if key[0] == scenario.name)
-        points = [next(starts, None) or _point((0, 0, 0, 0.0), policy.evaluate())]
+        points = [next(starts, None) or Point.of(Spent(), policy.evaluate())]
         marks = [mark * scenario.budget for mark in scenario.marks]
         for spent in TrainingRun(policy, setup, seed).steps():
             if any(points[-1].rollouts < mark <= spent.rollouts for mark in marks):
-                points.append(_point(spent, policy.evaluate()))
+                points.append(Point.of(spent, policy.evaluate()))
                 if is_last(points[-1]):
                     break
             if spent.rollouts >= marks[-1]:
@@ -98,12 +118,6 @@ class Results:
         # Replaced whole, so that a kill cannot leave half a line.
         (draft := self._path.with_suffix(".tmp")).write_text("".join(lines))
         draft.replace(self._path)
-
-
-def _point(spent: tuple[int, int, int, float], quality: Quality) -> Point:
-    *counts, seconds = spent
-    pass_at_1, pass_at_8, entropy = (round(value, 3) for value in quality)
-    return Point(counts[0], counts[1], counts[2], round(seconds, 2), pass_at_1, pass_at_8, entropy)
 
 
 def _compact(value: object) -> str:

@@ -20,7 +20,8 @@ ALPHABET = "0123456789+=\n"
 """A token is a place in this."""
 STARTS = {"taught": 30, "barely-taught": 5}
 """The supervised steps, with a falling learning rate, that make each starting model."""
-HELD_OUT, PROMPTS, _LESSONS = range(500), range(500, 1524), range(2548, 4096)
+HELD_OUT, PROMPTS, _LESSONS = range(500), range(500, 1524), range(2548, 3028)
+"""Places in `_all_terms`."""
 
 _PROMPT_TOKENS = len("23+45+17=")
 _LESSON_SIZE, _LESSON_LR = 16, 1e-4
@@ -33,12 +34,17 @@ def worked_sum(terms: Sequence[int]) -> str:
     return "=".join("+".join(map(str, step)) for step in steps) + "\n"
 
 
-@cache
 def worked_sums() -> Tensor:
-    """[problem, token]: distinct sums in which every term and every total has two digits."""
-    drawn = np.random.default_rng(3).integers(10, 80, (500_000, 3))
-    sums = list(dict.fromkeys(map(tuple, drawn[drawn.sum(1) < 100].tolist())))[: _LESSONS.stop]
-    return torch.tensor([list(map(ALPHABET.index, worked_sum(terms))) for terms in sums])
+    """[problem, token]: the held-out sums, the prompts and the lessons."""
+    return _texts(_all_terms()[: _LESSONS.stop])
+
+
+def new_sums() -> Tensor:
+    """Further held-out sums, with no addition that a prompt or a lesson has in either step."""
+    terms = _all_terms()
+    seen = set().union(*(_additions(*terms[problem]) for problem in (*PROMPTS, *_LESSONS)))
+    new = [row for row in terms[_LESSONS.stop :] if seen.isdisjoint(_additions(*row))]
+    return _texts(new[: len(HELD_OUT)])
 
 
 def starting_model(start: str) -> tuple[Any, Tensor]:
@@ -63,6 +69,21 @@ def stored(name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Ten
         torch.save(compute(), draft := path.with_suffix(".tmp"))
         draft.replace(path)
     return torch.load(path)
+
+
+@cache
+def _all_terms() -> list[tuple[int, ...]]:
+    """Distinct sums in which every term and every total has two digits."""
+    drawn = np.random.default_rng(3).integers(10, 80, (500_000, 3))
+    return list(dict.fromkeys(map(tuple, drawn[drawn.sum(1) < 100].tolist())))
+
+
+def _additions(first: int, second: int, third: int) -> set[tuple[int, int]]:
+    return {(first, second), (first + second, third)}
+
+
+def _texts(sums: Sequence[Sequence[int]]) -> Tensor:
+    return torch.tensor([list(map(ALPHABET.index, worked_sum(terms))) for terms in sums])
 
 
 def _taught(model: Any, embeddings: Tensor, steps: int) -> dict[str, Tensor]:

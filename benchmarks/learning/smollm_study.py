@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.learning import report
-from benchmarks.learning.policy import Quality
 from benchmarks.learning.results import Results, Scenario
 from benchmarks.learning.setups import BEST, PLAIN, REPLAYED, VIGOR, uniform
 from benchmarks.learning.smollm import STARTS
@@ -16,7 +15,7 @@ RESULTS = Path(__file__).with_name("smollm.jsonl")
 BUDGET = 3072
 STARTER = "starter"
 
-_SEEDS = range(20, 25)
+SEEDS = range(20, 25)
 _MARKS = (1 / 8, 3 / 16, 1 / 4, 5 / 16, 3 / 8, 1 / 2, 3 / 4, 7 / 8, 1, 2, 3)
 _SHARES = {
     "taught": {PLAIN: 1, REPLAYED: 3 / 8, VIGOR: 3 / 8, BEST: 3 / 4, STARTER: 1},
@@ -26,6 +25,15 @@ _SHARES = {
 _LONG_SHARE = 3 / 4
 _ABLATION_SHARES = {"taught": 5 / 16, "barely-taught": 1 / 2}
 _EQUAL_GROUPS, _RANDOM_CUTS = f"{BEST}, with equal groups", f"{VIGOR}, with random cuts"
+_OTHER_BASELINES: dict[str, dict[str, dict[str, float]]] = {
+    "taught": {"a lower rate": {"lr": 7.5e-5}},
+    "barely-taught": {
+        "a lower rate": {"prompts": 8, "lr": 1.1e-4},
+        "no warm-up": {"warmup_steps": 1},
+    },
+}
+"""Changes to plain GRPO. The lower rates kept the most pass@8 on the tuning seeds."""
+_RIVALS = (BEST, REPLAYED, STARTER)
 
 
 class SmolStudy:
@@ -48,7 +56,7 @@ class SmolStudy:
         }
 
     def runs(self, name: str, share: float) -> report.Runs:
-        return self._study.runs(Arm([self.setups[name]], share), _SEEDS)
+        return self._study.runs(Arm([self.setups[name]], share), SEEDS)
 
     def curves(self) -> dict[str, report.Runs]:
         shares = _SHARES[self._start]
@@ -70,16 +78,24 @@ class SmolStudy:
         shares = [(name, n) for name, n in _SHARES[self._start].items() if name != PLAIN]
         for name, share in [(PLAIN, 1), (PLAIN, 3), *shares]:
             if share >= _LONG_SHARE:
-                runs, end = self.runs(name, share), share * BUDGET
-                cells = [report.quality_cell(runs, field, end) for field in Quality._fields]
+                cells = report.quality_cells(self.runs(name, share), share * BUDGET)
                 yield [self._start, name, f"{share:.0%}", *cells]
 
     def other_baseline_rows(self) -> Iterator[list[str]]:
-        """Against plain GRPO on five other seeds, to show how much rests on its luck."""
-        baseline = self._study.runs(Arm([self.setups[PLAIN]]), CHECKED_SEEDS)
-        for name, runs in self.curves().items():
-            if name != PLAIN:
-                yield [self._start, name, report.share_cell(runs, baseline, BUDGET)]
+        """How much the result rests on plain GRPO's seeds, its settings and its length."""
+        plain, curves = self.setups[PLAIN], self.curves()
+        baselines = {
+            name: (self._study.runs(Arm([changed(plain, **changes)]), SEEDS), BUDGET)
+            for name, changes in _OTHER_BASELINES[self._start].items()
+        } | {
+            "other seeds": (self._study.runs(Arm([plain]), CHECKED_SEEDS), BUDGET),
+            "half the rollouts": (curves[PLAIN], BUDGET // 2),
+            "three times the rollouts": (self.runs(PLAIN, 3), 3 * BUDGET),
+        }
+        for name, (baseline, budget) in baselines.items():
+            scores = [report.quality_cell(baseline, field, budget) for field in report.MATCHED]
+            shares = [report.share_cell(curves[rival], baseline, budget) for rival in _RIVALS]
+            yield [self._start, name, *scores, *shares]
 
 
 class SmolStudies:
@@ -94,15 +110,20 @@ class SmolStudies:
             yield f"{start}\n\n{report.cost_table(self.curves(start), BUDGET)}"
         yield self.allocation_table()
         yield self.long_runs_table()
-        yield self._table(["rollouts, against other seeds"], SmolStudy.other_baseline_rows)
+        yield self.other_baselines_table()
+
+    def other_baselines_table(self) -> str:
+        heads = ["plain GRPO with", "pass@1", "pass@8", *_RIVALS]
+        return self._table(heads, SmolStudy.other_baseline_rows)
 
     def allocation_table(self) -> str:
-        heads = ["rollouts", "change in pass@1", "change in pass@8"]
+        heads = ["set-up", "rollouts", "change in pass@1", "change in pass@8"]
         return self._table(heads, SmolStudy.allocation_rows)
 
     def long_runs_table(self) -> str:
-        return self._table(["rollouts", "pass@1", "pass@8", "entropy"], SmolStudy.long_run_rows)
+        heads = ["set-up", "rollouts", "pass@1", "pass@8", "entropy"]
+        return self._table(heads, SmolStudy.long_run_rows)
 
     def _table(self, heads: list[str], rows: Callable[[SmolStudy], Iterator[list[str]]]) -> str:
         every_row = (row for study in self.studies.values() for row in rows(study))
-        return report.markdown(["start", "set-up", *heads], every_row)
+        return report.markdown(["start", *heads], every_row)

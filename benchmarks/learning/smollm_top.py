@@ -23,6 +23,9 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from benchmarks.learning import smollm
 from benchmarks.learning.policy import Answer, Forward, Quality
 
+NEW_SUMS = range(smollm.PROMPTS.stop, smollm.PROMPTS.stop + len(smollm.HELD_OUT))
+"""The problems of `smollm.new_sums`, in a policy that was started with them."""
+
 _TRAINED_LAYERS = 8
 """In trials with four or fewer, plain GRPO gained half as much or less."""
 _PASS_PROBLEMS = 32
@@ -94,20 +97,25 @@ class TopLayersPolicy:
         drawn = torch.tensor([answer.tokens for answer in answers])
         counts = drawn != _AFTER_ERROR
 
-        def forward() -> tuple[Tensor, Tensor]:
+        def forward() -> Tensor:
             logprobs = self._logprobs(distinct)[rows]
             chosen = logprobs.gather(2, (drawn * counts)[..., None])[..., 0]
-            return (chosen * counts).flatten(), (_entropies(logprobs) * counts).flatten()
+            return (chosen * counts).flatten()
 
         return forward
 
-    @torch.inference_mode()
     def evaluate(self) -> Quality:
-        """The entropy is that of the choices along the right solution."""
-        problems = np.array(smollm.HELD_OUT)
+        return self.qualities(smollm.HELD_OUT)[0]
+
+    @torch.inference_mode()
+    def qualities(self, problems: Sequence[int]) -> tuple[Quality, Quality]:
+        """When sampling, and when decoding greedily. Entropy is along the right solution."""
         logprobs = torch.cat([self._logprobs(part) for part in np.array_split(problems, 4)])
-        right = logprobs.gather(2, self._states.digits[problems, :, None]).sum((1, 2))
-        return Quality.of(right.exp().numpy(), float(_entropies(logprobs).sum(1).mean()))
+        digits = self._states.digits[list(problems)]
+        pass_rates = logprobs.gather(2, digits[..., None]).sum((1, 2)).exp()
+        entropy = -float((logprobs.exp() * logprobs).sum((1, 2)).mean())
+        greedy = (logprobs.argmax(2) == digits).all(1).float()
+        return Quality.of(pass_rates.numpy(), entropy), Quality.of(greedy.numpy(), 0.0)
 
     def _logprobs(self, problems: np.ndarray) -> Tensor:
         """[problem, choice, digit], each after the right digits so far."""
@@ -129,20 +137,22 @@ class TopLayersPolicy:
         return (self._norm(hidden) @ self._head.T).log_softmax(2)
 
 
-def starting_policy(start: str) -> TopLayersPolicy:
-    return TopLayersPolicy(*_starting_point(start))
+def starting_policy(start: str, with_new_sums: bool = False) -> TopLayersPolicy:
+    return TopLayersPolicy(*_starting_point(start, with_new_sums))
 
 
 @cache
-def _starting_point(start: str) -> tuple[Any, Tensor, FrozenStates]:
+def _starting_point(start: str, with_new_sums: bool) -> tuple[Any, Tensor, FrozenStates]:
     model, embeddings = smollm.starting_model(start)
-    texts = smollm.worked_sums()[: smollm.PROMPTS.stop]
-    states = smollm.stored(
-        f"{start}-states",
-        lambda: frozen_states(model, embeddings, texts, _TRAINED_LAYERS)._asdict(),
-    )
-    return model, embeddings, FrozenStates(**states)
 
+    def states_of(name: str, texts: Tensor) -> FrozenStates:
+        def compute() -> dict[str, Tensor]:
+            return frozen_states(model, embeddings, texts, _TRAINED_LAYERS)._asdict()
 
-def _entropies(logprobs: Tensor) -> Tensor:
-    return -(logprobs.exp() * logprobs).detach().sum(2)
+        return FrozenStates(**smollm.stored(f"{start}-{name}", compute))
+
+    states = states_of("states", smollm.worked_sums()[: smollm.PROMPTS.stop])
+    if with_new_sums:
+        new = states_of("new-sums", smollm.new_sums())
+        states = FrozenStates(states.places, *map(torch.cat, zip(states[1:], new[1:], strict=True)))
+    return model, embeddings, states

@@ -1,10 +1,10 @@
 """What the two studies share: a method's set-ups to choose from, its tuning, and its runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.learning.report import Runs
-from benchmarks.learning.results import NotRunError, Results, Scenario
+from benchmarks.learning.results import Results, Scenario
 from benchmarks.learning.search import late_quality, rollouts_needed
 from benchmarks.learning.training import Setup
 
@@ -59,10 +59,3 @@ def with_rates(setup: Setup, *factors: float) -> list[Setup]:
 def with_random_cuts(setup: Setup) -> Setup:
     """VIGOR's rounds, with the prompts that go on chosen at random."""
     return changed(setup, strategy=setup.strategy.model_dump() | {"score": "random"})
-
-
-def if_run(cell: Callable[..., str], *arguments: object) -> str:
-    try:
-        return cell(*arguments)
-    except NotRunError:
-        return "not run"

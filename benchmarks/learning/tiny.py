@@ -73,22 +73,15 @@ class TinyPolicy:
         )
 
     def prepare(self, answers: Sequence[Answer]) -> Forward:
-        problems, tokens = map(np.array, zip(*answers, strict=True))
-        numbers = problems * DIGITS**ANSWER_TOKENS + tokens @ _PLACES[PROMPT_TOKENS:]
-        distinct, places = np.unique(numbers, return_inverse=True)
+        distinct, places = np.unique(_numbers(answers), return_inverse=True)
         rows, which = _digits(distinct), torch.from_numpy(places)
+        return lambda: _answer_logprobs(self._model, rows).index_select(0, which).flatten()
 
-        def forward() -> tuple[Tensor, Tensor]:
-            logprobs, distributions = _answer_logprobs(self._model, rows)
-            entropies = -(distributions.detach().exp() * distributions.detach()).sum(2)
-            return logprobs.index_select(0, which).flatten(), entropies[which].flatten()
-
-        return forward
-
+    @torch.inference_mode()
     def evaluate(self) -> Quality:
         answers = self.sample(HELD_OUT[:_ENTROPY_PROBLEMS].tolist(), np.random.default_rng(0))
-        with torch.inference_mode():
-            entropy = float(self.prepare(answers)()[1].sum()) / len(answers)
+        logprobs = self._model(_digits(_numbers(answers))[:, :-1])
+        entropy = -float((logprobs.exp() * logprobs).sum()) / len(answers)
         return Quality.of(self.pass_rates(HELD_OUT), entropy)
 
     @torch.inference_mode()
@@ -98,7 +91,7 @@ class TinyPolicy:
         if self._tens_only:
             tens = self._model.first_two_digits(rows[:, :PROMPT_TOKENS]).sum(1)
             return tens.gather(1, rows[:, PROMPT_TOKENS + 1, None])[:, 0].numpy()
-        return _answer_logprobs(self._model, rows)[0].sum(1).exp().numpy()
+        return _answer_logprobs(self._model, rows).sum(1).exp().numpy()
 
 
 def starting_policy(regime: str) -> TinyPolicy:
@@ -107,14 +100,19 @@ def starting_policy(regime: str) -> TinyPolicy:
     return TinyPolicy(model, REGIMES[regime].tens_only)
 
 
+def _numbers(answers: Sequence[Answer]) -> np.ndarray:
+    problems, tokens = map(np.array, zip(*answers, strict=True))
+    return np.asarray(problems * DIGITS**ANSWER_TOKENS + tokens @ _PLACES[PROMPT_TOKENS:])
+
+
 def _digits(rows: np.ndarray) -> Tensor:
     return torch.from_numpy(rows[:, None] // _PLACES % DIGITS)
 
 
-def _answer_logprobs(model: Transformer, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """For rows of a prompt and an answer: each answer token's logprob, and its distribution."""
-    distributions = model(rows[:, :-1])
-    return distributions.gather(2, rows[:, PROMPT_TOKENS:, None])[..., 0], distributions
+def _answer_logprobs(model: Transformer, rows: Tensor) -> Tensor:
+    """For rows of a prompt and an answer: each answer token's logprob."""
+    distributions: Tensor = model(rows[:, :-1])
+    return distributions.gather(2, rows[:, PROMPT_TOKENS:, None])[..., 0]
 
 
 @cache
@@ -132,7 +130,7 @@ def _starting_weights(name: str) -> dict[str, Tensor]:
             if regime.tens_only:
                 rows[:, [-3, -1]] = random.integers(DIGITS, size=(len(rows), 2))
             optimizer.zero_grad()
-            (-_answer_logprobs(model, torch.from_numpy(rows))[0].mean()).backward()
+            (-_answer_logprobs(model, torch.from_numpy(rows)).mean()).backward()
             optimizer.step()
     save_file(model.state_dict(), path)
     return model.state_dict()

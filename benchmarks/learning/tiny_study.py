@@ -8,15 +8,7 @@ from benchmarks.learning import report
 from benchmarks.learning.results import Results, Scenario
 from benchmarks.learning.search import climb
 from benchmarks.learning.setups import BEST, PLAIN, REPLAYED, SPACES, VIGOR, uniform
-from benchmarks.learning.study import (
-    REPORTED_SEEDS,
-    Arm,
-    Study,
-    changed,
-    if_run,
-    with_random_cuts,
-    with_rates,
-)
+from benchmarks.learning.study import Arm, Study, changed, with_random_cuts, with_rates
 from benchmarks.learning.tiny import REGIMES, starting_policy
 from benchmarks.learning.training import Setup
 
@@ -68,18 +60,25 @@ class TinyStudy:
         """Markdown, the most important first."""
         for regime in REGIMES:
             yield f"{regime}\n\n{report.cost_table(self.curves(regime), BUDGET)}"
-        yield self._by_regime("rollouts to match plain GRPO", self._ablations(), self._share)
-        yield self._by_regime("final pass@1", self._without_replay(), self._final_score)
+        yield self.ablations_table()
+        yield self.without_replay_table()
         ours = {name: self.arms[name] for name in (VIGOR, BEST)}
-        yield self._by_regime("rollouts to match 32 x 4", ours, self._share_of_small_batches)
-        for regime in REGIMES:
-            yield f"{regime}\n\n{if_run(self._long_runs, self.studies[regime])}"
+        yield self._by_regime("rollouts to match 32 prompts", ours, self._share_of_small_batches)
+        yield self.long_runs_table()
 
-    def _long_runs(self, study: Study) -> str:
-        seeds = REPORTED_SEEDS[:3] if study.scenario.name == "split" else REPORTED_SEEDS
-        arms = {name: Arm([study.tuned(self.arms[name])], 3) for name in (PLAIN, BEST)}
-        runs = {name: study.runs(arm, seeds) for name, arm in arms.items()}
-        return report.quality_table(runs, 3 * BUDGET)
+    def ablations_table(self) -> str:
+        return self._by_regime("rollouts to match plain GRPO", self._ablations(), self._share)
+
+    def without_replay_table(self) -> str:
+        return self._by_regime("final pass@1", self._without_replay(), self._final_score)
+
+    def long_runs_table(self) -> str:
+        rows = []
+        for regime, study in self.studies.items():
+            for name in (PLAIN, BEST):
+                runs = study.runs(Arm([study.tuned(self.arms[name])], 3))
+                rows.append([regime, name, *report.quality_cells(runs, 3 * BUDGET)])
+        return report.markdown(["regime", "set-up", "pass@1", "pass@8", "entropy"], rows)
 
     def _ablations(self) -> dict[str, Arm]:
         best, vigor = (self.arms[name].candidates[0] for name in (BEST, VIGOR))
@@ -87,9 +86,9 @@ class TinyStudy:
         return {
             f"{BEST}, with equal groups": Arm(groups, 0.1875),
             f"{BEST}, without replay": Arm(with_rates(changed(best, replay_updates=0), 1, 2), 0.5),
-            f"{BEST}, one step stale": Arm([changed(best, max_staleness=1)], 0.1875),
+            f"{BEST}, with `max_staleness = 1`": Arm([changed(best, max_staleness=1)], 0.1875),
             f"{VIGOR}, with random cuts": Arm([with_random_cuts(vigor)], 0.25),
-            f"{VIGOR}, with 3 replayed updates": Arm([changed(vigor, replay_updates=3)], 0.5),
+            "starter": Arm([changed(vigor, replay_updates=3)], 0.5),
         }
 
     def _without_replay(self) -> dict[str, Arm]:
@@ -98,8 +97,7 @@ class TinyStudy:
         paper = changed(vigor, prompts=160, mini_batch_prompts=32, loss={"weighting": "token"})
         return {
             PLAIN: self.arms[PLAIN],
-            f"{PLAIN}, 32 x 4": _SMALL_BATCHES,
-            f"{PLAIN}, 128 x 4": Arm([changed(vigor, strategy=uniform(4), prompts=128, lr=0.002)]),
+            f"{PLAIN}, 32 prompts": _SMALL_BATCHES,
             "VIGOR": Arm(with_rates(vigor, 0.5, 1, 2)),
             "VIGOR, the paper's batches": Arm(with_rates(paper, 0.5, 1, 2)),
             "GRPO, the paper's batches": Arm(
@@ -111,7 +109,7 @@ class TinyStudy:
         self, title: str, arms: Mapping[str, Arm], cell: Callable[[Study, Arm], str]
     ) -> str:
         rows = [
-            [name, *(if_run(cell, study, arm) for study in self.studies.values())]
+            [name, *(cell(study, arm) for study in self.studies.values())]
             for name, arm in arms.items()
         ]
         return report.markdown([title, *self.studies], rows)

@@ -22,20 +22,13 @@ from vigor_core import (
     Visit,
     Wanted,
     allocate,
-    is_mixed,
     replays_with_ratio,
     split_mini_batches,
 )
-from vigor_core.advantages import RlZvp
 from vigor_proto import Method
 from vigor_proto.batches import Allocation
 from vigor_trainer.config.learning import LossConfig
-from vigor_trainer.learner.objective import (
-    TokenTensors,
-    group_weights,
-    token_losses,
-    zvp_advantages,
-)
+from vigor_trainer.learner.objective import TokenTensors, group_weights, token_losses
 
 _WARMUP_UPDATES = 10
 
@@ -75,7 +68,6 @@ class MiniBatch:
     forward: Forward
     rollout: Tensor
     advantages: Tensor
-    entropy_scales: Tensor
     weights: Tensor
     replays_with_ratio: Tensor
     old_logprobs: Tensor | None = None
@@ -159,29 +151,22 @@ class TrainingRun:
             lengths = [len(group.rollouts[index].tokens) for index in trained]
             weights, part = group_weights(lengths, self._setup.loss)
             divisor += part
-            scale = 0.0
-            if isinstance(method, RlZvp) and len(group.rewards) > 1 and not is_mixed(group.rewards):
-                scale = method.alpha * (2 * group.rewards[0] - 1)
             for index, weight in zip(trained, weights, strict=True):
-                if (advantage := group.advantages[index]) or scale:
+                if advantage := group.advantages[index]:
                     answers.append(group.rollouts[index])
-                    columns.append(
-                        (advantage, scale, weight, replays_with_ratio(method, advantage))
-                    )
+                    columns.append((advantage, weight, replays_with_ratio(method, advantage)))
         if not answers:
             return None
         rollout = torch.repeat_interleave(torch.tensor([len(answer.tokens) for answer in answers]))
-        advantages, scales, shares, with_ratio = torch.tensor(np.array(columns)).float()[rollout].T
+        advantages, shares, with_ratio = torch.tensor(np.array(columns)).float()[rollout].T
         forward = self._policy.prepare(answers)
-        return MiniBatch(forward, rollout, advantages, scales, shares / divisor, with_ratio.bool())
+        return MiniBatch(forward, rollout, advantages, shares / divisor, with_ratio.bool())
 
     def _update(self, batch: MiniBatch, replayed: bool) -> None:
-        logprobs, entropies = batch.forward()
+        logprobs = batch.forward()
         if batch.old_logprobs is None:
             batch.old_logprobs = logprobs.detach()
         advantages, old, engine = batch.advantages, batch.old_logprobs, batch.engine_logprobs
-        if batch.entropy_scales.any():
-            advantages = advantages + zvp_advantages(entropies, batch.rollout, batch.entropy_scales)
         has_ratio = batch.replays_with_ratio if replayed else None
         tokens = TokenTensors(logprobs, advantages, batch.rollout, old, engine, has_ratio=has_ratio)
         losses = token_losses(tokens, self._setup.loss.resolved(engines_differ=engine is not None))
@@ -194,4 +179,4 @@ class TrainingRun:
 
 @torch.no_grad()
 def _current_logprobs(batch: MiniBatch) -> Tensor:
-    return batch.forward()[0]
+    return batch.forward()

@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 from transformers import LlamaConfig, LlamaModel
 
-from benchmarks.learning import report, smollm, smollm_study, smollm_top, tiny_study
+from benchmarks.learning import held_out, report, smollm, smollm_study, smollm_top, tiny_study
 from benchmarks.learning.policy import Answer
 from benchmarks.learning.results import NotRunError, Point, Results, Scenario
 from benchmarks.learning.search import SearchSpace, climb
@@ -43,6 +43,21 @@ def test_a_worked_sum_adds_one_term_in_each_step():
     assert smollm.worked_sum([23, 45, 17, 30]) == "23+45+17+30=68+17+30=85+30=115\n"
 
 
+def test_new_sums_share_no_addition_with_what_is_trained_on():
+    def steps(texts):
+        lines = ("".join(smollm.ALPHABET[token] for token in text) for text in texts.tolist())
+        return [line.split("=")[:2] for line in lines]
+
+    def additions(sums):
+        return {step[: len("23+45")] for pair in sums for step in pair}
+
+    old, new = steps(smollm.worked_sums()), steps(smollm.new_sums())
+    lessons = 16 * max(smollm.STARTS.values())
+    trained = [*(old[problem] for problem in smollm.PROMPTS), *old[-lessons:]]
+    assert len({prompt for prompt, _ in old + new}) == len(old) + 500
+    assert additions(new).isdisjoint(additions(trained))
+
+
 @pytest.fixture
 def layers():
     torch.manual_seed(0)
@@ -73,14 +88,20 @@ def test_the_top_layers_sample_and_score_as_the_whole_model_does(layers):
             expected.append(table[problem][choice][tokens[choice]] if is_right else 0)
             is_right &= tokens[choice] == right
         rewards.append(is_right)
-    assert policy.prepare(answers)()[0].tolist() == pytest.approx(expected, abs=1e-4)
+    assert policy.prepare(answers)().tolist() == pytest.approx(expected, abs=1e-4)
     assert list(map(policy.reward, answers)) == rewards
+
+    right = whole.gather(2, texts[:, totals, None]).sum((1, 2)).exp()
+    sampled, _ = policy.qualities(range(4))
+    assert sampled.pass_at_1 == pytest.approx(right.mean().item(), rel=1e-3)
+    states.digits[0, :] = whole[0].argmax(1)
+    assert policy.qualities(range(4))[1] == (0.25, 0.25, 0)
 
 
 @pytest.mark.parametrize(
     ("settings", "updates"),
     [
-        ({"advantage": {"name": "rl_zvp"}}, 2),
+        ({}, 2),
         ({"mini_batch_prompts": 16, "replay_updates": 3}, 10),
         ({"advantage": {"name": "likelihood"}, "replay_updates": 1, "max_staleness": 1}, 4),
     ],
@@ -163,9 +184,14 @@ def test_init_writes_the_demos_method(tmp_path):
 
 def test_the_manual_shows_the_stored_runs(stored, smol):
     manual = (ROOT / "docs/learning.md").read_text()
+    assert next(held_out.HeldOutStudy(Results(held_out.RESULTS, train=False)).tables()) in manual
     for regime in stored.studies:
         assert report.cost_table(stored.curves(regime), tiny_study.BUDGET) in manual
     for start in smol.studies:
         assert report.cost_table(smol.curves(start), smollm_study.BUDGET) in manual
+    assert stored.ablations_table() in manual
+    assert stored.without_replay_table() in manual
+    assert stored.long_runs_table() in manual
+    assert smol.other_baselines_table() in manual
     assert smol.allocation_table() in manual
     assert smol.long_runs_table() in manual
