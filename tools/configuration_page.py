@@ -107,7 +107,8 @@ def _table(heading: str, fields: Mapping[str, FieldInfo]) -> str:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    if field.default_factory or field.default in (None, [], {}):
+    is_in_words = "Default:" in (field.description or "")
+    if is_in_words or field.default_factory or field.default in (None, [], {}):
         return ""
     value = float(f"{field.default:.3g}") if isinstance(field.default, float) else field.default
     return f"`{json.dumps(value, default=str)}`"
