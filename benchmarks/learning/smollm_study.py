@@ -18,7 +18,7 @@ STARTER = "starter"
 SEEDS = range(20, 25)
 _MARKS = (1 / 8, 3 / 16, 1 / 4, 5 / 16, 3 / 8, 1 / 2, 3 / 4, 7 / 8, 1, 2, 3)
 _SHARES = {
-    "taught": {PLAIN: 1, REPLAYED: 3 / 8, VIGOR: 3 / 8, BEST: 3 / 4, STARTER: 1},
+    "taught": {PLAIN: 1, REPLAYED: 3 / 4, VIGOR: 3 / 8, BEST: 3 / 4, STARTER: 1},
     "barely-taught": {PLAIN: 1, REPLAYED: 1, VIGOR: 1, BEST: 1, STARTER: 1},
 }
 """How long each set-up runs, as a share of the budget."""
