@@ -31,13 +31,16 @@ _ABSENT = {
         ("entropy_coef", "entropy_coeff", "entropy_bonus"),
         "there is no entropy bonus; loss.kl keeps the model near its start",
     ),
+    "lora_dropout": "dropout is always off, so leave it out",
 }
-# The names of vLLM, transformers and PEFT.
+# The names of vLLM, transformers, PEFT and verl.
 _SYNONYMS = {
     "n": "strategy.rollouts",
     "max_new_tokens": "sampling.max_tokens",
     "batch_size": "batch.prompts",
     "r": "trainer.lora.rank",
+    "lora_rank": "trainer.lora.rank",
+    "lora_alpha": "trainer.lora.alpha",
     "target_modules": "trainer.lora.targets",
 }
 # What to add to a key of ours that is no plain replacement for another trainer's.
@@ -139,10 +142,10 @@ def _key_hint(key: Key) -> str | None:
         for section in Config.model_fields:
             if name in fields_at([section]):
                 return f"did you mean {section}.{name}?"
+    if name in _SYNONYMS and _dotted(key) not in FOREIGN_KEYS:
+        return f"did you mean {_with_its_caveat(_SYNONYMS[name])}?"
     if ours := FOREIGN_KEYS.get(_dotted(key)) or _by_last_part(name):
         return f"the nearest of ours is {_with_its_caveat(ours)} (see {_PAGE})"
-    if name in _SYNONYMS:
-        return f"did you mean {_with_its_caveat(_SYNONYMS[name])}?"
     if close := difflib.get_close_matches(name, _siblings(key), n=1):
         return f"did you mean {_dotted((*key[:-1], close[0]))}?"
     return None
