@@ -92,10 +92,10 @@ def faulty(model: Path, url: str, folder: Path, method: str) -> None:
             print(f"{method}, skipping {skipped if proxy.keeps else 'k_proj'}: {verdict(run, 0)}")
             print(f"  its gap on the true weights was {client.gaps[False][-1]:.3f}")
             proxy.keeps, proxy.drops = {}, None
-            run.push(0)
+            run.push(1)
             proxy.ignores = True
             run.nudge(1e-6)
-            print(f"{method}, ignoring a step of 1e-6: {verdict(run, 1)}", flush=True)
+            print(f"{method}, ignoring a step of 1e-6: {verdict(run, 2)}", flush=True)
 
 
 def verdict(run: Pusher, version: int) -> str:
