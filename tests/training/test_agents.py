@@ -237,6 +237,24 @@ def test_an_agent_that_raises_on_some_rows_is_diagnosed(write, allocator_url, ca
     assert err.count('return {}["missing"]') == 1 and "Have the agent catch" in err
 
 
+@pytest.mark.parametrize(
+    ("pays", "tokens", "is_told"), [(0, 8, True), (0, 2, False), (1, 8, False)]
+)
+def test_turns_that_are_cut_off_are_diagnosed_unless_they_are_moves_or_succeed(
+    write, allocator_url, pays, tokens, is_told
+):
+    file = write(SERVED, [{"n": n, "pays": pays} for n in range(8)])
+    flags = ["--run.steps=1", "--batch.prompts=8", f"--sampling.max_tokens={tokens}"]
+    run = Experiment(file, allocator_url).train("run", *flags)
+    (line,) = steps(run)
+    assert line["truncated"] == 0 and line["truncated_turns"] > 0.85
+    found = diagnosed(run)
+    assert ("cut_off" in found) == is_told
+    if is_told:
+        assert found["cut_off"].title == "Most turns are cut off"
+        assert found["cut_off"].advice[0].startswith("Raise sampling.max_tokens from 8")
+
+
 @pytest.mark.parametrize("row", [{}, {"question": "1 + 1?", "answer": "2"}])
 def test_an_agent_whose_win_misses_the_threshold_is_named(write, allocator_url, capsys, row):
     file = write(SERVED, [row | {"n": n, "pays": 0.8} for n in range(2)])

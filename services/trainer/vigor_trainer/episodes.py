@@ -27,7 +27,9 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     """Empty if they are plain completions."""
     if not (episodes := [rollout for rollout in rollouts if rollout.turns]):
         return {}
+    turns = [turn for episode in episodes for turn in episode.turns]
     return {
-        "turns": fmean(len(episode.turns) for episode in episodes),
+        "turns": len(turns) / len(episodes),
+        "truncated_turns": fmean(turn.finish_reason == "length" for turn in turns),
         "ends": dict(sorted(Counter(str(episode.end) for episode in episodes).items())),
     }

@@ -13,6 +13,8 @@ _TRIALS_A_PROMPT = 4
 _PROMPTS_FOR_ROLLOUTS = 64
 _PROMPTS_FOR_NO_GRADIENT = 16
 _STEPS_FOR_NO_GRADIENT = 32
+# A limit this low is meant to end each turn, as where a move is one word.
+_TOKENS_OF_A_MOVE = 4
 _FEW_STEPS = 8
 _MANY_STEPS = 0.3
 _MARKERS = {
@@ -54,10 +56,29 @@ def cut_off(case: Case) -> Finding | None:
     # Running out of turns is how many games are lost.
     most = _NEARLY_ALL if sums.out_of_turns > sums.cut_off / 2 else _MOST
     if is_harmless or _share_at_least(case, sums.cut_off, sums.rollouts, sums) <= most:
-        return None
+        return _turns_cut_off(case, sums)
     evidence = f"{_of(sums.cut_off, sums.rollouts)} rollouts {in_last(sums.steps)} were cut off."
     why = _why_episodes_end if case.setting("agent") else _why_replies_end
     return Finding("Most rollouts are cut off", evidence, *why(case, sums))
+
+
+def _turns_cut_off(case: Case, sums: Sums) -> Finding | None:
+    """An agent goes on after a turn that was cut off, so its episode does not count as cut off."""
+    is_learnable = max(sums.correct_share, case.window.first.correct_share) > _NEARLY_NONE
+    if is_learnable or case.setting("sampling.max_tokens") <= _TOKENS_OF_A_MOVE:
+        return None
+    if _share_at_least(case, sums.cut_off_turns, sums.rollouts, sums) <= _MOST:
+        return None
+    evidence = (
+        f"{sums.cut_off_turns / sums.rollouts:.0%} of the turns {in_last(sums.steps)} were cut off."
+    )
+    advice: list[str | None] = [
+        case.change("Raise", "sampling.max_tokens") + ", and any max_tokens that the agent sends",
+        "If the model writes on after its move, end it with sampling.stop",
+        _READ_SAMPLES,
+    ]
+    cause = "The agent gets replies that stop in the middle."
+    return Finding("Most turns are cut off", evidence, cause, advice)
 
 
 def _why_replies_end(case: Case, sums: Sums) -> tuple[str, list[str | None]]:

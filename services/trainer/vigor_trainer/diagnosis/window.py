@@ -33,6 +33,8 @@ class Sums(NamedTuple):
     tokens: float = 0
     cut_off: float = 0
     cut_off_rewarded: float = 0
+    cut_off_turns: float = 0
+    """The share of an agent's turns, times the rollouts."""
     unanswered: float = 0
     out_of_turns: float = 0
     out_of_tokens: float = 0
@@ -71,6 +73,7 @@ class Sums(NamedTuple):
             tokens=line.get("tokens", 0),
             cut_off=cut_off,
             cut_off_rewarded=line.get("truncated_rewarded", min(cut_off, correct * rollouts)),
+            cut_off_turns=rollouts * line.get("truncated_turns", 0),
             unanswered=line.get("unanswered", 0),
             out_of_turns=ends.get("max_turns", 0),
             out_of_tokens=ends.get("max_tokens", 0),

@@ -29,8 +29,9 @@ function rewardCharts(keys) {
   });
   const ifSeveral = (chart) => (chart.keys.size > 1 ? [chart] : []);
   const labels = { reward: "training", eval_reward: "held-out" };
-  const note =
-    "Solid: training prompts, on their first round of rollouts. Dashed: held-out prompts.";
+  const note = keys.includes("eval_reward")
+    ? "Solid: training prompts, on their first round of rollouts. Dashed: held-out prompts."
+    : "Training prompts, on their first round of rollouts.";
   return [
     several("Reward", labels, { note, isWide: true, staysWhole: true }),
     one("correct", "Correct rollouts", { format: percent }),
